@@ -205,3 +205,13 @@ def compute_head_logits(
 def count_head_votes(outputs: Tensor) -> Tensor:
     """Return the votes per class for `outputs` (voters, samples, classes). Summed outputs break ties."""
     return one_hot(outputs.argmax(2), outputs.shape[2]).sum(0) + outputs.sum(0).softmax(1) / 2
+
+
+def estimate_fit_seconds(
+    heads: Iterable[str], sample_count: int, feature_count: int, fold_count: int
+) -> float:
+    """Return the duration of all fits of a frozen candidate with `refit`, on one AVX2 core."""
+    support_count = min(sample_count, 2048)
+    head_count = len(list(heads))
+    flops = 2 * sample_count * support_count * (feature_count + head_count * support_count)
+    return (flops + head_count * (fold_count + 1) * support_count**3) / 5e10
