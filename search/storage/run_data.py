@@ -37,6 +37,15 @@ class RunData:
     removed: list[StoredSample] = field(default_factory=list)  # By this update and by earlier ones.
 
 
+def reconcile_samples(
+    dataset: Dataset, settings: Settings, fold_count: int, store: Store, record: RunRecord | None
+) -> RunData:
+    """Return the samples, groups and folds of the run in `store`. `record` is None for a new run."""
+    if record is None:
+        return split_new_data(dataset, settings, fold_count)
+    return continue_stored_data(dataset, settings, fold_count, store, record)
+
+
 def split_new_data(dataset: Dataset, settings: Settings, fold_count: int) -> RunData:
     dataset, grouping = infer_groups(dataset, fold_count, use_metadata=settings.groups is None)
     return RunData(dataset, assign_folds(dataset, fold_count, settings.seed), grouping)
