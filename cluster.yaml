@@ -1,6 +1,5 @@
 # A CPU head and up to 8 spot GPU workers on AWS. docs/cluster.md has the steps.
-# Set ImageId, then run `ray up cluster.yaml --disable-usage-stats` from the root of the checkout.
-# This file is checked against Ray's schema and EC2's, and has not been launched.
+# Run `ray up cluster.yaml` from the root of the checkout. It is tested against a simulated AWS only.
 cluster_name: ensemble-search
 max_workers: 8
 idle_timeout_minutes: 5
@@ -8,7 +7,8 @@ auth_mode: token
 
 # Ray's own security group admits ssh from anywhere, and all else only from the cluster's nodes.
 provider:
-  type: aws
+  type: external
+  module: search.execution.ray.aws_launcher.AwsLauncher  # Ray's AWS provider, which also looks up ImageId.
   region: us-west-2
   cache_stopped_nodes: false  # Or `ray down` only stops the head, and its disk goes on costing.
 
@@ -22,11 +22,9 @@ available_node_types:
     resources: {CPU: 0}  # It never trains. It holds the data, selects, and classifies the test set.
     node_config:
       InstanceType: m7i.2xlarge
-      # The Deep Learning Base AMI, which brings NVIDIA's driver. This prints its id in your region:
-      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text --name \
-      #     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
-      # `resolve:ssm:` cannot stand in for the id: the head launches workers, and its role may not read SSM.
-      ImageId: &image SET-THIS-TO-AN-AMI-ID
+      # The region's current Deep Learning Base AMI, which has NVIDIA's driver. An image id works too.
+      ImageId: &image
+        resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3, Encrypted: true, DeleteOnTermination: true}

@@ -18,13 +18,13 @@ install() { uv pip install --python .venv --compile-bytecode "$@"; }
 
 if [[ $role == head ]]; then
   [[ $(python_version) == "$(< .python-version)".* ]] || uv venv --clear --python "$(< .python-version)"
-  install --editable . "${@:2}"
+  install --editable '.[microscopy]' "${@:2}"
   mkdir -p pins
   python_version > pins/python
   uv pip freeze --python .venv --exclude-editable --color never > pins/requirements.txt
 else
   [[ $(python_version) == "$(< pins/python)" ]] || uv venv --clear --python "$(< pins/python)"
-  install --editable . --requirements pins/requirements.txt
+  install --editable '.[microscopy]' --requirements pins/requirements.txt
 fi
 
 # Ray's commands, the `ray stop` of `ray down` among them, find their programs through ~/.bashrc.

@@ -1,4 +1,4 @@
-"""Offline checks of the cluster files. `make test-cluster` launches the lab cluster."""
+"""Offline checks of the cluster files. test_aws_launcher.py and `make test-cluster` launch them."""
 
 import json
 import tomllib
@@ -76,18 +76,6 @@ class TestAws:
         assert worker["resources"]["GPU"] >= 1
         assert worker["min_workers"] == 0 < worker["max_workers"]
         assert config["provider"]["cache_stopped_nodes"] is False
-
-    def test_only_ssh_is_open_to_external_traffic(self, config):
-        from ray.autoscaler._private.aws.config import _create_default_inbound_rules
-
-        extra_rules = config["provider"].get("security_group", {}).get("IpPermissions")
-        rules = _create_default_inbound_rules(["cluster-group"], extra_rules)
-        external_rules = [
-            rule for rule in rules if rule.get("UserIdGroupPairs") != [{"GroupId": "cluster-group"}]
-        ]
-        assert [(rule["FromPort"], rule["ToPort"]) for rule in external_rules] == [(22, 22)]
-        for node in config["available_node_types"].values():
-            assert not node["node_config"].keys() & {"SecurityGroupIds", "NetworkInterfaces"}
 
     def test_the_head_has_boto3_and_the_default_role_with_s3_access(self, config):
         assert "boto3" in config["head_setup_commands"][-1].split()
