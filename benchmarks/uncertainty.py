@@ -21,7 +21,6 @@ from ensemble.selection.build import build_ensemble
 from ensemble.uncertainty.conformal import compute_prediction_sets
 from ensemble.uncertainty.out_of_distribution import ReferenceSet, score_novelty
 from ensemble.uncertainty.proportions import estimate_proportions
-from search.postprocessing.holdout import classify_test
 from tasks.data.dataset import load_dataset, load_valid_samples
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import list_samples
@@ -64,7 +63,7 @@ def measure_proportion_errors(predicted, labels, confusion, unit_count):
 def measure_run(run, data, others):
     classifier = load(run)
     test = load_dataset(list_samples(data / "test", Layout()), classifier.shapes, classifier.record.encoding)
-    predictions = classify_test(classifier, test, len(test.ids))
+    predictions = classifier.classify_dataset(test, use_feature_store=True)
     foreign = classify_foreign(classifier, others)
     labels = np.array([predictions.classes.index(label) for label in predictions.labels])
     validation = classifier.ensemble.validation

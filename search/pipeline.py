@@ -102,7 +102,7 @@ def _read_inputs(data: Path, store: Store, settings: Settings, test: Path | None
         train = continue_stored_data(dataset, settings, fold_count, store, record)
     else:
         train = split_new_data(dataset, settings, fold_count)
-    test_dataset = load_test(test, manifest, train, shapes, settings) if has_test else None
+    test_dataset = load_test(test, manifest, train, settings) if has_test else None
     settings, notes = settings.resolve_class_names(tuple(dataset.classes))
     logger.info(format_dataset(train.dataset))
     if test_dataset:

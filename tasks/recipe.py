@@ -22,6 +22,7 @@ _FORMAT_1_FIELDS = frozenset({
 
 # The fields that determine a backbone's computation.
 BACKBONE_FIELDS = frozenset({"size", "resolution", "drop_stages", "pooling"})
+_EXTRACTOR_FIELDS = BACKBONE_FIELDS | {"fit", "turns", "mirror", "test_poses"}
 
 
 class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -105,6 +106,8 @@ class Candidate(BaseModel, frozen=True, extra="forbid"):
     recipe: Recipe
     seed: int
     weights: str = Field(default="", description="Digest of the file given with --weights, if any.")
+    # The digest of the plug-in code that it uses, if any.
+    code: str = Field(default="", exclude_if=lambda value: not value)
     architecture: Architecture | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @property
@@ -113,8 +116,18 @@ class Candidate(BaseModel, frozen=True, extra="forbid"):
         return re.sub(r"[^\w.-]", "_", self.backbone)
 
     @property
+    def weights_key(self) -> str:
+        """Return the key under which a run records the digest of the backbone's pretrained weights."""
+        return f"weights/{self.backbone}{self.weights}"
+
+    @property
     def variant(self) -> str:
-        return f"{self.recipe.input_size}px-{_compute_digest(self.recipe, self.weights)}"
+        return f"{self.recipe.input_size}px-{_compute_digest(self.recipe, self.weights + self.code)}"
+
+    @property
+    def extractor_key(self) -> str:
+        """Return a text that, with the colorization and the backbone, determines frozen features."""
+        return self.recipe.model_dump_json(include=set(_EXTRACTOR_FIELDS)) + self.weights + self.code
 
     @property
     def name(self) -> str:

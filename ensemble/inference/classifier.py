@@ -2,9 +2,9 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +12,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
 
 from ensemble.arrays import Floats, Ints
 from ensemble.artifacts.bundle import BundleManifest
@@ -21,12 +20,14 @@ from ensemble.artifacts.member_names import parse_member_name
 from ensemble.artifacts.paths import BUNDLE_FILE, ENSEMBLE_FILE
 from ensemble.artifacts.run_record import find_pending_update, read_run_record
 from ensemble.artifacts.schema import Member, TestScore, read_ensemble
+from ensemble.inference.cached_features import compute_cached_outputs
 from ensemble.inference.new_data import list_new_samples, stage_samples
 from ensemble.inference.predictions import Predictions
 from ensemble.scoring.bootstrap import score_with_interval
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
 from ensemble.scoring.metrics import compute_score, pack_confusion
 from ensemble.uncertainty.out_of_distribution import NEIGHBOR_COUNT, ReferenceSet, score_novelty
+from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.color_mode import (
     ColorMode,
     find_color_mismatches,
@@ -42,6 +43,7 @@ from tasks.discovery.layout import Layout
 from tasks.discovery.scan import Manifest
 from tasks.formats.encoding import get_outside_range_mask
 from tasks.inference.fold_models import FoldModels
+from tasks.models.network import Network
 from tasks.plugins import load_plugins
 from tasks.runtime.errors import InputError
 from tasks.runtime.progress import track_progress
@@ -74,10 +76,13 @@ class Classifier:
             )
         self.members: dict[str, dict[str, Member]] = defaultdict(dict)  # By candidate and head.
         self.models: dict[str, FoldModels] = {}
+        frozen_networks: dict[Hashable, Network] = {}
         for member in self.ensemble.members:
             name, head, *_ = parse_member_name(member.name)
             if name not in self.models and name and Path(name).name == name:
-                self.models[name] = FoldModels(directory, name, self.record.folds, len(self.record.classes))
+                self.models[name] = FoldModels(
+                    directory, name, self.record.folds, len(self.record.classes), frozen_networks
+                )
             if name not in self.models or head not in self.models[name].candidate.recipe.heads:
                 raise InputError(
                     f"{ensemble_path} names {member.name!r}, which is not a member of this run. "
@@ -170,34 +175,49 @@ class Classifier:
         self,
         dataset: Dataset,
         advance: Callable[[float], None] = lambda _: None,
-        get_features: Callable[[FoldModels, NDArray[np.generic]], Tensor | None] = lambda *_: None,
+        *,
+        use_feature_store: bool = False,
     ) -> Predictions:
         """Return the predictions, whose probabilities are the calibrated mean over folds of the fused scores.
 
-        `advance` receives the work completed since its previous call, in units of samples. `get_features`
-        may supply a candidate's features for the colorized samples.
+        `advance` receives the work completed since its previous call, in units of samples. With
+        `use_feature_store`, only samples without stored features are decoded, and their features are stored.
         """
-        names_by_input: dict[tuple[str, Shape], list[str]] = defaultdict(list)
-        for name, models in self.models.items():
-            names_by_input[models.candidate.colorization, models.candidate.recipe.shape].append(name)
+        read_stacks = lru_cache(1)(dataset.read_stacks)
+
+        @lru_cache(1)
+        def colorize(shape: Shape, colorization: str) -> NDArray[np.generic]:
+            return colorize_dataset(colorization, read_stacks(shape), dataset.encoding)
+
+        inputs = {
+            name: (models.candidate.recipe.shape, models.candidate.colorization)
+            for name, models in self.models.items()
+        }
         samples_per_candidate = len(dataset.ids) / len(self.models)
         logits: dict[str, Floats] = {}
         ood_scores: Floats = np.full(len(dataset.ids), np.nan)
         neighbor_rows: Ints = np.empty((len(dataset.ids), 0), np.int64)
-        for names in names_by_input.values():
-            channels = self.models[names[0]].colorize_dataset(dataset)
-            for name in names:
-                outputs = self.models[name].compute_outputs(
-                    channels,
-                    list(self.members[name]),
-                    self.device,
-                    lambda fraction: advance(fraction * samples_per_candidate),
-                    get_features(self.models[name], channels),
+        for name in sorted(inputs, key=inputs.__getitem__):
+            models = self.models[name]
+            heads = list(self.members[name])
+            outputs = None
+            if use_feature_store:
+                outputs = compute_cached_outputs(
+                    self.directory, self.record, models, dataset, heads, self.device
                 )
-                logits |= {f"{name}-{head}": values.numpy() for head, values in outputs.logits.items()}
-                if references := self._references.get(name):
-                    embeddings: list[Floats] = [values.numpy() for values in outputs.embeddings]
-                    ood_scores, neighbor_rows = score_novelty(references, embeddings)
+            outputs = outputs or models.compute_outputs(
+                colorize(*inputs[name]),
+                heads,
+                self.device,
+                lambda fraction: advance(fraction * samples_per_candidate),
+            )
+            logits |= {f"{name}-{head}": values.numpy() for head, values in outputs.logits.items()}
+            if references := self._references.get(name):
+                embeddings: list[Floats] = [values.numpy() for values in outputs.embeddings]
+                ood_scores, neighbor_rows = score_novelty(references, embeddings)
+        outside_range = np.zeros(len(dataset.ids), bool)
+        if dataset.stacks:  # Test data is not decoded in advance, and its outputs have no such column.
+            outside_range = get_outside_range_mask(self.record.encoding, dataset.stacks[max(self.shapes)])
         members = self.ensemble.members
         fold_logits = np.stack(np.broadcast_arrays(*(logits[member.name] for member in members)), 1)
         scores = np.mean([fuse_logits(members, member_logits) for member_logits in fold_logits], 0)
@@ -205,7 +225,7 @@ class Classifier:
             ids=dataset.ids,
             classes=self.record.classes,
             probabilities=apply_calibration(scores, self.ensemble.calibration),
-            outside_range=get_outside_range_mask(self.record.encoding, dataset.stacks[max(self.shapes)]),
+            outside_range=outside_range,
             ood_scores=ood_scores,
             neighbor_rows=neighbor_rows,
             labels=dataset.labels,

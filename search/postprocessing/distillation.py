@@ -51,7 +51,7 @@ def distill_ensemble(
     """Train the student of `teacher`, unless it is already stored, and report its latency and score."""
     student_directory = run_directory.path / STUDENT_DIRECTORY
     student = read_matching_student(teacher, student_directory)
-    if not student or not _is_usable(student, student_directory, test):
+    if not student or not _is_intact(student, student_directory):
         check_replaceable(student_directory)
         candidate = design_student(
             teacher, run_directory.list_complete_candidates(), settings, backbone_store, profiler
@@ -68,17 +68,16 @@ def distill_ensemble(
     _print_comparison(run_directory, student, teacher)
 
 
-def _is_usable(student: Student, student_directory: Path, test: Dataset | None) -> bool:
-    """Return whether the student's weights are intact, and any test data was loaded at its size."""
+def _is_intact(student: Student, student_directory: Path) -> bool:
     try:
-        candidate = read_candidate(
+        read_candidate(
             get_trial_weights_path(
                 student_directory, get_candidate_name(student.members[0].name), _STUDENT_FOLD
             )
         )
     except InputError:
         return False
-    return not test or candidate.recipe.shape in test.stacks
+    return True
 
 
 def _train_student(

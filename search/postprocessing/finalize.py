@@ -13,7 +13,7 @@ from ensemble.report.page import write_report
 from ensemble.report.paper import MembersByColorization, format_paper_tables
 from search.config.settings import Settings
 from search.postprocessing.distillation import distill_ensemble
-from search.postprocessing.holdout import classify_test, score_test
+from search.postprocessing.holdout import score_test
 from search.postprocessing.large_pictures import render_large_pictures
 from search.postprocessing.latency import LatencyProfiler, record_latencies
 from search.postprocessing.selection import select_ensemble
@@ -49,7 +49,9 @@ def finalize_run(
     load_classifier = cache(lambda: Classifier(run_directory.path, profiler.device))
     if test:
         logger.info(f"Classifying {len(test.ids):,} test samples")
-        predictions = classify_test(load_classifier(), test, len(pool.samples))
+        predictions = load_classifier().classify_dataset(
+            test, use_feature_store=len(test.ids) <= len(pool.samples)
+        )
         write_predictions(run_directory.path / TEST_PREDICTIONS_FILE, predictions)
         ensemble = ensemble.model_copy(update=score_test(load_classifier(), predictions))
         write_ensemble(ensemble_path, ensemble)

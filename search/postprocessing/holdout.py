@@ -1,72 +1,41 @@
 """Reading and scoring --test data."""
 
-import math
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
 
 from ensemble.artifacts.fingerprints import find_training_copies
 from ensemble.inference.classifier import Classifier
 from ensemble.inference.predictions import Predictions
 from search.config.settings import Settings
-from search.storage.feature_cache import FeatureCache
 from search.storage.run_data import RunData
 from tasks.data.dataset import Dataset, load_dataset
 from tasks.data.description import find_test_problems
-from tasks.data.resize import Shape
+from tasks.data.sample_cache import SampleCache
 from tasks.discovery.scan import Manifest, create_input_error, list_samples
 from tasks.formats.encoding import Encoding
 from tasks.grouping.inference import read_groups
-from tasks.inference.fold_models import FoldModels
-from tasks.runtime.device import as_tensor
 from tasks.runtime.errors import InputError
-
-_MAX_CACHED_VALUES = 2**15  # For each sample and candidate.
 
 
 def load_test(
-    test: Path | None, manifest: Manifest, train: RunData, shapes: Collection[Shape], settings: Settings
+    test: Path | None,
+    manifest: Manifest,
+    train: RunData,
+    settings: Settings,
+    cache: SampleCache | None = None,
 ) -> Dataset | None:
     """Return the test dataset, if any. It is loaded before training so that errors surface early."""
     encoding = train.dataset.encoding
     test_manifest = _list_test_samples(test, manifest, settings, encoding) if test else manifest.test
     if test_manifest is None:
         return None
-    dataset = load_dataset(test_manifest, shapes, reference_encoding=encoding)
+    dataset = load_dataset(test_manifest, [], encoding, cache)
     if problems := find_test_problems(train.dataset, dataset):
         raise create_input_error(problems)
     return replace(dataset, groups=read_groups(train.grouping, dataset))
-
-
-def classify_test(classifier: Classifier, test: Dataset, train_sample_count: int) -> Predictions:
-    """Return the predictions. The features of a test set of usual size are cached for updates."""
-
-    def get_features(models: FoldModels, channels: NDArray[np.generic]) -> Tensor | None:
-        loaded = models.load_models(channels.shape[1])
-        value_count = len(loaded) * math.prod(loaded[0].network.get_tta_shape(channels.shape[1]))
-        if len(test.ids) > train_sample_count or value_count > _MAX_CACHED_VALUES:
-            return None
-        cache = FeatureCache(
-            classifier.directory, test, f"test{models.compute_network_checksum(channels.shape[1])}"
-        )
-        cached = cache.read_features(models.candidate)
-        rows = np.setdiff1d(np.arange(len(channels)), cached.indices if cached else []).astype(np.int64)
-        if cached and not len(rows):
-            return as_tensor(cached.values)
-        new_features = models.compute_features(channels[rows], classifier.device)
-        features = new_features.new_empty(len(channels), *new_features.shape[1:])
-        features[as_tensor(rows)] = new_features
-        if cached:
-            features[as_tensor(cached.indices)] = as_tensor(cached.values)
-        cache.write_features(models.candidate, features.numpy())
-        return features
-
-    return classifier.classify_dataset(test, get_features=get_features)
 
 
 def score_test(classifier: Classifier, predictions: Predictions) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Decoding a manifest into resized stacks with labels, for both training and prediction."""
 
+import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tasks.data.checks import (
     find_fold_column_problems,
@@ -18,6 +20,7 @@ from tasks.data.color_mode import ColorMode, fit_color_mode
 from tasks.data.decoding import decode_stack
 from tasks.data.metadata import SampleMetadata, find_format_mismatches, read_sample
 from tasks.data.resize import Shape
+from tasks.data.sample_cache import SampleCache
 from tasks.discovery.layout import Layout
 from tasks.discovery.sample import Sample
 from tasks.discovery.scan import Manifest, create_input_error, list_samples
@@ -47,7 +50,7 @@ class Dataset:
     classes: list[str]  # in natural order
     groups: list[str] | None
     digests: list[str]  # of the decoded pixels, so equal for one image in two formats
-    stacks: dict[Shape, Pixels]  # (samples, frames, size, size), not yet scaled
+    stacks: dict[Shape, Pixels]  # The shapes that were decoded in advance; see `read_stacks`.
     encoding: Encoding
     notes: list[str] = field(default_factory=list)
     folds: list[str] | None = None  # from the fold column of a label table
@@ -56,6 +59,32 @@ class Dataset:
     color_modes: list[ColorMode | None] = field(default_factory=list)  # None for a blank sample
     patients: list[str | None] = field(default_factory=list)  # from DICOM headers
     thumbnails: Pixels | None = None  # (samples, frames, 32, 32), to find related samples
+    samples: list[Sample] = field(default_factory=list)  # to decode further shapes
+
+    def read_stacks(self, shape: Shape, rows: NDArray[np.int64] | None = None) -> Pixels:
+        """Return (rows, frames, size, size), not yet scaled. A shape that is not in `stacks` is decoded."""
+        if shape in self.stacks:
+            return self.stacks[shape] if rows is None else self.stacks[shape][rows]
+        if not self.samples:
+            raise InputError(f"The files of {format_list(self.ids)} are needed. Run the search with them.")
+        indices = range(len(self.ids)) if rows is None else rows.tolist()
+        files = [list(map(str, self.samples[index].files)) for index in indices]
+        with Spool() as spool:
+            handles = []
+            results = map_in_processes(partial(read_sample, [shape]), files)
+            for index, result in zip(indices, results, strict=True):
+                if isinstance(result, str) or result[0].digest != self.digests[index]:
+                    raise InputError(
+                        f"{self.samples[index].display_path} has changed or vanished since the command "
+                        "started. Repeat the command."
+                    )
+                handles.append(spool.write_array(result[1][0]))
+            return _concatenate_stacks(spool, handles, self.encoding.channels)
+
+    @property
+    def median_side(self) -> int:
+        """Return the median of the samples' longer sides, in px."""
+        return statistics.median_low(map(max, self.sizes))
 
     def list_groups(self) -> list[str | None]:
         """Return each sample's group, which is None if the data has none."""
@@ -74,7 +103,10 @@ class _DecodedSample(NamedTuple):
 
 
 def load_dataset(
-    manifest: Manifest, shapes: Collection[Shape], reference_encoding: Encoding | None = None
+    manifest: Manifest,
+    shapes: Collection[Shape],
+    reference_encoding: Encoding | None = None,
+    cache: SampleCache | None = None,
 ) -> Dataset:
     """Decode each file once and return the dataset, or raise one InputError that lists every problem.
 
@@ -82,9 +114,8 @@ def load_dataset(
     with a run's `reference_encoding` keeps its order.
     """
     has_labels = any(sample.label for sample in manifest.samples)  # Thumbnails only serve scores.
-    dataset, problems = load_valid_samples(
-        manifest, [*shapes, *[_THUMBNAIL_SHAPE] * has_labels], reference_encoding
-    )
+    decoded_shapes = [*shapes, _THUMBNAIL_SHAPE] if has_labels else shapes
+    dataset, problems = load_valid_samples(manifest, decoded_shapes, reference_encoding, cache)
     if problems or dataset is None:
         raise create_input_error(problems)
     stacks = {shape: dataset.stacks[shape] for shape in shapes}
@@ -92,7 +123,10 @@ def load_dataset(
 
 
 def load_valid_samples(
-    manifest: Manifest, shapes: Collection[Shape], reference_encoding: Encoding | None = None
+    manifest: Manifest,
+    shapes: Collection[Shape],
+    reference_encoding: Encoding | None = None,
+    cache: SampleCache | None = None,
 ) -> tuple[Dataset | None, list[str]]:
     """Return the dataset of valid samples (None if there are none) and the problems that stop a run."""
     is_training = manifest.is_labelled and reference_encoding is None
@@ -100,7 +134,7 @@ def load_valid_samples(
         return None, [problem, *manifest.diagnostics.problems]
     shapes = list(dict.fromkeys(shapes))
     with Spool() as spool:
-        valid_samples, problems = _decode_samples(manifest, shapes, reference_encoding, spool)
+        valid_samples, problems = _decode_samples(manifest, shapes, reference_encoding, spool, cache)
         if not valid_samples:
             return None, problems
         if reference_encoding is None:
@@ -146,6 +180,7 @@ def load_valid_samples(
         skipped=manifest.diagnostics.skipped,
         color_modes=[metadata.color_mode for metadata in sample_metadata],
         patients=[metadata.patient for metadata in sample_metadata],
+        samples=list(samples),
     ), problems
 
 
@@ -164,15 +199,20 @@ def _find_class_count_problem(manifest: Manifest) -> str | None:
 
 
 def _decode_samples(
-    manifest: Manifest, shapes: list[Shape], reference_encoding: Encoding | None, spool: Spool
+    manifest: Manifest,
+    shapes: list[Shape],
+    reference_encoding: Encoding | None,
+    spool: Spool,
+    cache: SampleCache | None,
 ) -> tuple[list[_DecodedSample], list[str]]:
     """Decode the samples into `spool`, and return the valid ones and the problems."""
     files = [list(map(str, sample.files)) for sample in manifest.samples]
     problems = list(manifest.diagnostics.problems)
     decoded_samples = []
-    for sample, result in zip(
-        manifest.samples, map_in_processes(partial(read_sample, shapes), files), strict=True
-    ):
+    results = (
+        cache.read_samples(shapes, files) if cache else map_in_processes(partial(read_sample, shapes), files)
+    )
+    for sample, result in zip(manifest.samples, results, strict=True):
         if isinstance(result, str):
             problems += result.splitlines()
         else:

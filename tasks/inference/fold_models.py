@@ -2,8 +2,8 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Hashable, Sequence
+from copy import copy, deepcopy
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tasks.colorizations.builtin import colorize_dataset
+from tasks.colorizations.builtin import COLORIZATIONS, colorize_dataset
 from tasks.data.dataset import Dataset
+from tasks.formats.encoding import Encoding
 from tasks.heads import VOTING_HEADS, compute_head_logits
 from tasks.inference.conv_bn_fusion import find_fusable_pairs, fuse_batch_norms
 from tasks.kernel_heads import HeadParameters
@@ -31,6 +32,7 @@ from tasks.models.reference import REFERENCE, compute_embeddings
 from tasks.models.weight_init import SkipWeightInit
 from tasks.plugins import check_registered
 from tasks.pretrained import Weights
+from tasks.recipe import BACKBONE_FIELDS
 from tasks.runtime.device import as_tensor, map_in_threads, use_full_precision
 from tasks.runtime.errors import InputError
 from tasks.runtime.resources import get_core_count
@@ -61,8 +63,19 @@ class Outputs(NamedTuple):
 
 
 class FoldModels:
-    def __init__(self, directory: Path, name: str, folds: Sequence[int], class_count: int) -> None:
-        """Verify the weights files. They are loaded once, on first use."""
+    def __init__(
+        self,
+        directory: Path,
+        name: str,
+        folds: Sequence[int],
+        class_count: int,
+        frozen_networks: dict[Hashable, Network] | None = None,
+    ) -> None:
+        """Verify the weights files. They are loaded once, on first use.
+
+        Candidates with the same `frozen_networks` share one copy of a frozen backbone.
+        """
+        self._frozen_networks = {} if frozen_networks is None else frozen_networks
         self.weights_paths = [get_trial_weights_path(directory, name, fold) for fold in folds]
         for path in self.weights_paths:
             self.candidate = read_candidate(path)
@@ -89,39 +102,60 @@ class FoldModels:
         return self._models
 
     def _read_networks(self, channel_count: int) -> list[LoadedModel]:
-        pretrained = read_checkpoint(self.frozen_weights_path) if self.frozen_weights_path else None
-        with SkipWeightInit():
-            template = Network(self.candidate, channel_count, self.class_count, pretrained)
-        pairs = find_fusable_pairs(
-            template.trunk, torch.zeros(1, template.trunk.channel_count, *[self.candidate.recipe.size] * 2)
-        )
-        # `train` clears any values that a backbone has cached from its weights.
-        template.train().eval().requires_grad_(False)
+        recipe = self.candidate.recipe
         if self.frozen_weights_path:
-            fold_parameters = [
-                _read_state_and_heads(path, self.candidate.recipe.heads)[1] for path in self._model_paths
+            colorization = COLORIZATIONS[self.candidate.colorization]
+            layers = recipe.model_dump_json(include=set(BACKBONE_FIELDS))
+            key = self.frozen_weights_path, layers, colorization.show, channel_count
+            if key not in self._frozen_networks:
+                network, pairs = self._build_network(channel_count, read_checkpoint(self.frozen_weights_path))
+                fuse_batch_norms(network.trunk, pairs)
+                self._frozen_networks[key] = network
+            network = copy(self._frozen_networks[key])
+            network.recipe = recipe
+            network.colorization = colorization
+            return [
+                LoadedModel(
+                    network, [_read_state_and_heads(path, recipe.heads)[1] for path in self._model_paths]
+                )
             ]
-            models = [LoadedModel(template, fold_parameters)]
-        else:
-            models = []
-            for path in self._model_paths:
-                network = template if path == self._model_paths[-1] else deepcopy(template)
-                state, head_parameters = _read_state_and_heads(path, self.candidate.recipe.heads)
-                try:
-                    network.load_state_dict(state)
-                except RuntimeError as error:
-                    raise InputError(
-                        f"The tensors in {path} do not match the network of {self.candidate.backbone}. "
-                        "Restore the file, or install the package versions listed in run.json."
-                    ) from error
-                models.append(LoadedModel(network, [head_parameters]))
-        for network, _ in models:
+        template, pairs = self._build_network(channel_count, None)
+        models = []
+        for path in self._model_paths:
+            network = template if path == self._model_paths[-1] else deepcopy(template)
+            state, head_parameters = _read_state_and_heads(path, recipe.heads)
+            try:
+                network.load_state_dict(state)
+            except RuntimeError as error:
+                raise InputError(
+                    f"The tensors in {path} do not match the network of {self.candidate.backbone}. "
+                    "Restore the file, or install the package versions listed in run.json."
+                ) from error
             fuse_batch_norms(network.trunk, pairs)
+            models.append(LoadedModel(network, [head_parameters]))
         return models
 
-    def colorize_dataset(self, dataset: Dataset) -> NDArray[np.generic]:
-        stacks = dataset.stacks[self.candidate.recipe.shape]
+    def _build_network(
+        self, channel_count: int, pretrained: Weights | None
+    ) -> tuple[Network, list[tuple[str, str]]]:
+        """Return the network in inference mode, and its fusable pairs of layers."""
+        with SkipWeightInit():
+            network = Network(self.candidate, channel_count, self.class_count, pretrained)
+        size = self.candidate.recipe.size
+        pairs = find_fusable_pairs(network.trunk, torch.zeros(1, network.trunk.channel_count, size, size))
+        # `train` clears any values that a backbone has cached from its weights.
+        return network.train().eval().requires_grad_(False), pairs
+
+    def colorize_dataset(
+        self, dataset: Dataset, rows: NDArray[np.int64] | None = None
+    ) -> NDArray[np.generic]:
+        stacks = dataset.read_stacks(self.candidate.recipe.shape, rows)
         return colorize_dataset(self.candidate.colorization, stacks, dataset.encoding)
+
+    def count_channels(self, encoding: Encoding) -> int:
+        """Return the number of planes of a colorized sample."""
+        stacks = np.zeros((1, encoding.channels, 16, 16), np.uint8)
+        return int(colorize_dataset(self.candidate.colorization, stacks, encoding).shape[1])
 
     def read_references(self) -> list[Weights]:
         """Return the stored reference arrays of each network. Those of format 1 have none."""
@@ -156,28 +190,26 @@ class FoldModels:
         heads: Sequence[str],
         device: torch.device,
         on_progress: Callable[[float], None] = lambda _: None,
-        features: Tensor | None = None,
     ) -> Outputs:
-        """Return the outputs for `channels`, or for their cached `compute_features`."""
+        """Return the outputs for colorized samples."""
         pixels = as_tensor(channels)
-        networks = [network for network, _ in self.load_models(channels.shape[1])]
 
         def compute_batch(model: LoadedModel, batch: slice) -> tuple[Tensor, Tensor]:
-            values = (
-                model.network.compute_tta_features(pixels[batch].to(device))
-                if features is None
-                else features[batch, networks.index(model.network)].to(device)
-            )
-            return torch.stack([model.compute_logits(head, values) for head in heads]), compute_embeddings(
-                values
-            )
+            return _apply_heads(model, heads, model.network.compute_tta_features(pixels[batch].to(device)))
 
-        results = self._map_batches(
-            compute_batch, channels.shape, device, on_progress, has_features=features is not None
-        )
-        logits = torch.cat([torch.cat([values for values, _ in batches], 2) for batches in results], 1)
-        embeddings = [torch.cat([values for _, values in batches]) for batches in results]
-        return Outputs(dict(zip(heads, logits, strict=True)), embeddings)
+        return _join_outputs(heads, self._map_batches(compute_batch, channels.shape, device, on_progress))
+
+    def classify_features(
+        self, features: Tensor, channel_count: int, heads: Sequence[str], device: torch.device
+    ) -> Outputs:
+        """Return the outputs for a result of `compute_features`."""
+        networks = [network for network, _ in self.load_models(channel_count)]
+
+        def compute_batch(model: LoadedModel, batch: slice) -> tuple[Tensor, Tensor]:
+            return _apply_heads(model, heads, features[batch, networks.index(model.network)].to(device))
+
+        shape = len(features), channel_count
+        return _join_outputs(heads, self._map_batches(compute_batch, shape, device, has_features=True))
 
     @use_full_precision()
     def _map_batches[T](
@@ -213,6 +245,18 @@ class FoldModels:
             results.append(result)
             on_progress(1 / len(jobs))
         return [results[start : start + len(batches)] for start in range(0, len(results), len(batches))]
+
+
+def _apply_heads(model: LoadedModel, heads: Sequence[str], features: Tensor) -> tuple[Tensor, Tensor]:
+    """Return logits (heads, folds, samples, classes) and embeddings (samples, dimensions)."""
+    return torch.stack([model.compute_logits(head, features) for head in heads]), compute_embeddings(features)
+
+
+def _join_outputs(heads: Sequence[str], results: list[list[tuple[Tensor, Tensor]]]) -> Outputs:
+    """Concatenate `_apply_heads` over the models and their batches."""
+    logits = torch.cat([torch.cat([values for values, _ in batches], 2) for batches in results], 1)
+    embeddings = [torch.cat([values for _, values in batches]) for batches in results]
+    return Outputs(dict(zip(heads, logits, strict=True)), embeddings)
 
 
 def _read_state_and_heads(

@@ -82,7 +82,7 @@ def test_chunking_preserves_probabilities_and_loads_models_once(classifier, imag
         patch("ensemble.inference.classifier.CHUNK_VALUE_COUNT", 21_000),  # Ten samples, so three chunks.
         patch("tasks.inference.fold_models.Network", wraps=Network) as network_mock,
         patch(
-            "tasks.inference.fold_models.colorize_dataset", wraps=colorizations.colorize_dataset
+            "ensemble.inference.classifier.colorize_dataset", wraps=colorizations.colorize_dataset
         ) as colorize_mock,
     ):
         assert ensemble.load(image_run, gpu=False).predict_proba(images) == pytest.approx(expected, abs=1e-5)
