@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.frozen_pools import extract_candidate, fit_pool, load_store, predict_logits
 from ensemble import load
 from ensemble.config import Selection
+from ensemble.scoring.confusion import unpack_confusion
 from ensemble.scoring.fusion import fuse_logits
-from ensemble.scoring.metrics import unpack_confusion
 from ensemble.selection.build import build_ensemble
 from ensemble.uncertainty.conformal import compute_prediction_sets
 from ensemble.uncertainty.out_of_distribution import ReferenceSet, score_novelty

@@ -16,8 +16,7 @@ def main(
 ) -> None:
     """Compare the cross-validated scores of two runs on the samples that they share."""
     # Imported here so that --help does not wait for NumPy and Arrow.
-    from ensemble.report.console import METRIC_NAMES, format_estimate
-    from ensemble.scoring.metrics import get_metric_sign
+    from ensemble.report.console import format_estimate
     from ensemble.selection.comparison import compare_runs
 
     comparison = compare_runs(run_a, run_b)
@@ -25,7 +24,7 @@ def main(
     has_groups = comparison.unit_count < comparison.sample_count
     groups_text = f" in {format_count(comparison.unit_count, 'group')}" if has_groups else ""
     lines = [
-        f"{METRIC_NAMES[comparison.metric]}, cross-validated on {comparison.sample_count:,} shared samples"
+        f"{comparison.metric.title}, cross-validated on {comparison.sample_count:,} shared samples"
         f"{groups_text}:",
         f"  A  {comparison.scores[0]:.3f}  {run_a}",
         f"  B  {comparison.scores[1]:.3f}  {run_b}",
@@ -34,7 +33,7 @@ def main(
     if difference.low <= 0 <= difference.high:
         lines.append("The difference is within noise.")
     else:
-        winner = "B" if get_metric_sign(comparison.metric) * difference.score > 0 else "A"
+        winner = "B" if comparison.metric.sign * difference.score > 0 else "A"
         lines.append(f"{winner} is better, beyond noise.")
     if comparison.relabelled_count:
         lines.append(

@@ -5,7 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 # Plain aliases, not `type` statements, so that `typing.get_args` and Typer see the choices.
-Metric = Literal["f1_macro", "accuracy", "balanced_accuracy", "mcc", "log_loss", "roc_auc"]
+MetricName = Literal["f1_macro", "accuracy", "balanced_accuracy", "mcc", "log_loss", "roc_auc"]
+Metric = MetricName
 Baseline = Literal["best_single", "average_all", "top_5", "greedy"]
 Method = Literal["diverse", Baseline]
 
@@ -16,7 +17,7 @@ class Selection(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     method: Method = "diverse"
-    metric: Metric = "f1_macro"
+    metric: MetricName = "f1_macro"
     max_members: PositiveInt | None = None
     max_ms: PositiveFloat | None = None  # Latency limit per sample.
     unscored: tuple[str, ...] = ()

@@ -9,7 +9,8 @@ from ensemble.arrays import Mask
 from ensemble.artifacts.fingerprints import find_training_copies
 from ensemble.inference.classifier import Classifier
 from ensemble.inference.predictions import Predictions, write_predictions
-from ensemble.report.console import METRIC_NAMES, format_score_with_accuracy
+from ensemble.report.console import format_score_with_accuracy
+from ensemble.scoring.metrics import METRICS
 from tasks.runtime.messages import result_logger
 from tasks.runtime.text import format_count, format_list
 
@@ -68,7 +69,7 @@ def print_scores(
     def print_score(mask: Mask, subset_description: str) -> None:
         if mask.any():
             score = classifier.score_predictions(predictions.take_rows(np.flatnonzero(mask)))
-            metric = METRIC_NAMES[classifier.ensemble.metric]
+            metric = METRICS[classifier.ensemble.metric].title
             result_logger.info(f"{metric} on {subset_description}: {format_score_with_accuracy(score)}")
 
     is_labelled = np.array([label in predictions.classes for label in predictions.labels])

@@ -17,7 +17,7 @@ from ensemble.artifacts.paths import (
 )
 from ensemble.artifacts.schema import carry_over_test_score, read_ensemble, write_ensemble
 from ensemble.artifacts.student_versions import replace_ensemble
-from ensemble.config import Method, Metric, Selection
+from ensemble.config import Method, MetricName, Selection
 from tasks.io.atomic import check_output
 from tasks.runtime.cli import run_cli_and_exit
 from tasks.runtime.errors import InputError
@@ -32,7 +32,7 @@ def main(
         Path | None, typer.Option(description="Default: ensemble.json, in the run if there is one.")
     ] = None,
     method: Annotated[Method | None, typer.Option(description="Default: the run's, or diverse.")] = None,
-    metric: Annotated[Metric | None, typer.Option(description="Default: the run's, or f1_macro.")] = None,
+    metric: Annotated[MetricName | None, typer.Option(description="Default: the run's, or f1_macro.")] = None,
     max_members: Annotated[
         int | None, typer.Option(ge=1, description="Keep at most this many members.")
     ] = None,

@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from ensemble.artifacts.member_names import parse_member_name
-from ensemble.config import Baseline, Method, Metric
+from ensemble.config import Baseline, Method, MetricName
 from tasks.io.atomic import write_atomic
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
@@ -102,7 +102,7 @@ class Fusion(VersionedRecord):
     """The parameters required to fuse the members' logits and to score the predictions."""
 
     classes: tuple[str, ...]
-    metric: Metric
+    metric: MetricName
     members: tuple[Member, ...]
     calibration: PositiveFloat
     unscored: tuple[str, ...] = ()

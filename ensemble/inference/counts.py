@@ -6,7 +6,7 @@ import numpy as np
 
 from ensemble.artifacts.schema import Validation
 from ensemble.inference.predictions import Predictions, write_table
-from ensemble.scoring.metrics import unpack_confusion
+from ensemble.scoring.confusion import unpack_confusion
 from ensemble.uncertainty.proportions import estimate_proportions
 from tasks.io.atomic import is_output
 from tasks.runtime.messages import result_logger

@@ -7,27 +7,20 @@ import numpy as np
 from ensemble.arrays import Ints
 from ensemble.artifacts.run_record import RunRecord
 from ensemble.artifacts.schema import Ensemble, Estimate, Student, TestScore
-from ensemble.config import Metric
+from ensemble.config import MetricName
 from ensemble.pool.pool import Pool
-from ensemble.scoring.metrics import get_metric_sign
+from ensemble.scoring.metrics import METRICS
 from ensemble.selection.splits import iter_splits
 from tasks.grouping.record import Grouping
 from tasks.runtime.messages import result_logger
 from tasks.runtime.text import format_count, format_list
 
-METRIC_NAMES: dict[Metric, str] = {
-    "f1_macro": "Macro F1",
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "mcc": "MCC",
-    "log_loss": "Log loss",
-    "roc_auc": "ROC AUC",
-}
+METRIC_NAMES = {name: metric.title for name, metric in METRICS.items()}
 _MAX_LISTED_MEMBERS = 25
 
 
 def print_summary(ensemble: Ensemble, pool: Pool, record: RunRecord | None = None) -> None:
-    metric = METRIC_NAMES[ensemble.metric]
+    metric = METRICS[ensemble.metric].title
     lines = [shortfall] if (shortfall := format_test_shortfall(ensemble)) else []
     lines += [
         f"{metric}, cross-validated: {format_estimate(ensemble.estimate)}",
@@ -61,8 +54,8 @@ def print_summary(ensemble: Ensemble, pool: Pool, record: RunRecord | None = Non
     result_logger.info("\n".join(lines))
 
 
-def format_test_score(metric: Metric, test: TestScore) -> str:
-    return f"{METRIC_NAMES[metric]} on {test.samples:,} test samples: {format_score_with_accuracy(test)}"
+def format_test_score(metric: MetricName, test: TestScore) -> str:
+    return f"{METRICS[metric].title} on {test.samples:,} test samples: {format_score_with_accuracy(test)}"
 
 
 def format_score_with_accuracy(test: TestScore) -> str:
@@ -73,7 +66,7 @@ def format_score_with_accuracy(test: TestScore) -> str:
 def format_test_shortfall(ensemble: Ensemble) -> str | None:
     """Return a warning with the likely cause if the test score is worse than the estimate's interval."""
     test, estimate = ensemble.test, ensemble.estimate
-    sign = get_metric_sign(ensemble.metric)
+    sign = METRICS[ensemble.metric].sign
     worst_estimate = min(sign * estimate.low, sign * estimate.high)
     if not test or sign * test.score >= worst_estimate:
         return None
@@ -112,11 +105,8 @@ def format_significance(lead: Estimate) -> str:
 def iter_caveats(ensemble: Ensemble, pool: Pool, record: RunRecord | None = None) -> Iterator[str]:
     """Yield the caveats that apply to the estimate, in one or two sentences each."""
     chance_score = compute_chance_score(ensemble, pool)
-    if (
-        ensemble.estimate.high >= chance_score
-        if ensemble.metric == "log_loss"
-        else ensemble.estimate.low <= chance_score
-    ):
+    sign = METRICS[ensemble.metric].sign
+    if min(sign * ensemble.estimate.low, sign * ensemble.estimate.high) <= sign * chance_score:
         yield f"This is not shown to be better than guessing, which scores {chance_score:.3f}."
     if pool.groups is None:
         yield f"There are no groups, so the {len(pool.samples):,} samples were taken as independent."
@@ -168,15 +158,7 @@ def iter_caveats(ensemble: Ensemble, pool: Pool, record: RunRecord | None = None
 def compute_chance_score(ensemble: Ensemble, pool: Pool) -> float:
     """Return the score of a classifier that uses only the class frequencies."""
     frequencies = np.bincount(pool.labels, minlength=len(pool.classes)) / len(pool.labels)
-    scores: dict[Metric, float] = {
-        "f1_macro": frequencies[pool.get_scored_mask(ensemble.unscored)].mean(),
-        "accuracy": frequencies.max(),
-        "balanced_accuracy": 1 / len(frequencies),
-        "mcc": 0,
-        "log_loss": -np.log(frequencies[pool.labels]).mean(),
-        "roc_auc": 0.5,
-    }
-    return scores[ensemble.metric]
+    return METRICS[ensemble.metric].compute_chance(frequencies, pool.get_scored_mask(ensemble.unscored))
 
 
 def _iter_group_caveats(pool: Pool, groups: Ints) -> Iterator[str]:

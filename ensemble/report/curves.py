@@ -11,7 +11,7 @@ from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.calibration import fit_calibration, fit_temperatures
 from ensemble.scoring.fusion import apply_calibration, softmax
-from ensemble.scoring.metrics import get_metric_sign, score_many
+from ensemble.scoring.metrics import METRICS
 from ensemble.selection.evaluation import predict_rows
 from ensemble.selection.selector import select_members
 
@@ -19,7 +19,6 @@ _MAX_LOGITS = 5_000_000
 _MIN_SAMPLES = 2000
 _MAX_SIZE_POINTS = 24
 _MAX_TIME_POINTS = 10
-_PROBABILITY_METRICS = "log_loss", "roc_auc"  # Temperatures and calibration change no other metric.
 
 
 def predict_out_of_fold(pool: Pool, members: Sequence[Member], calibration: float = 1.0) -> Floats:
@@ -38,12 +37,12 @@ def score_members(pool: Pool, ensemble: Ensemble) -> Floats:
 
     def scale_block(block: slice) -> Floats:
         logits = np.ascontiguousarray(pool.logits[block].mT)
-        if ensemble.metric not in _PROBABILITY_METRICS:
+        if not METRICS[ensemble.metric].uses_probabilities:
             return logits
         return softmax(logits / fit_temperatures(logits, pool.labels)[:, None, None])
 
     blocks = map(scale_block, slice_blocks(len(pool.members), pool.logits[0].size))
-    return score_many(ensemble.metric, blocks, pool.labels, pool.get_scored_mask(ensemble.unscored))
+    return METRICS[ensemble.metric].score_many(blocks, pool.labels, pool.get_scored_mask(ensemble.unscored))
 
 
 def compute_size_curve(pool: Pool, ensemble: Ensemble) -> tuple[Ints, Floats]:
@@ -83,7 +82,7 @@ def compute_time_curve(pool: Pool, ensemble: Ensemble, seconds: Floats) -> tuple
 
 def compute_best_score_curve(ensemble: Ensemble, scores: Floats, seconds: Floats, times: Floats) -> Floats:
     """Return the best score of a member completed by each of `times`. scores, seconds: (members,)."""
-    best = np.max if get_metric_sign(ensemble.metric) > 0 else np.min
+    best = np.max if METRICS[ensemble.metric].sign > 0 else np.min
     return np.array([best(scores[seconds <= time]) for time in times])
 
 
@@ -95,7 +94,7 @@ def _get_geometric_steps(stop: int, max_count: int) -> Ints:
 
 def _score_fused(pool: Pool, ensemble: Ensemble, fused: Iterable[Floats]) -> Floats:
     """Return the score of each (samples, classes) array in `fused`, which need not be normalized."""
-    if ensemble.metric in _PROBABILITY_METRICS:
+    if METRICS[ensemble.metric].uses_probabilities:
         fused = (apply_calibration(scores, fit_calibration(scores, pool.labels)) for scores in fused)
     blocks = (np.ascontiguousarray(scores.T)[None] for scores in fused)
-    return score_many(ensemble.metric, blocks, pool.labels, pool.get_scored_mask(ensemble.unscored))
+    return METRICS[ensemble.metric].score_many(blocks, pool.labels, pool.get_scored_mask(ensemble.unscored))

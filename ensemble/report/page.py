@@ -11,13 +11,13 @@ from ensemble.artifacts.schema import Ensemble
 from ensemble.inference.predictions import write_table
 from ensemble.pool.pool import Pool
 from ensemble.report import sections
-from ensemble.report.console import METRIC_NAMES
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.report.facts import format_settings, read_completion_times
 from ensemble.report.label_errors import LabelError, find_label_errors
 from ensemble.report.member_methods import describe_members
 from ensemble.report.pictures import read_thumbnail_table
-from ensemble.scoring.metrics import compute_confusion_matrix, unpack_confusion
+from ensemble.scoring.confusion import compute_confusion_matrix, unpack_confusion
+from ensemble.scoring.metrics import METRICS
 from tasks.io.atomic import write_atomic
 from tasks.io.output_kinds import tag_text
 
@@ -53,7 +53,7 @@ def write_report(directory: Path, pool: Pool, ensemble: Ensemble) -> None:
         settings=format_settings(record.settings),
         pool=pool,
         ensemble=ensemble,
-        metric=METRIC_NAMES[ensemble.metric],
+        metric=METRICS[ensemble.metric].title,
         summary=sections.build_summary_section(pool, ensemble, record),
         members=sections.build_members_section(
             pool, ensemble, read_completion_times(directory, pool.members)

@@ -9,9 +9,10 @@ from ensemble.arrays import Floats, Ints
 from ensemble.artifacts.schema import Member
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
+from ensemble.scoring.confusion import compute_class_rates, compute_confusion_matrix
 from ensemble.scoring.diversity import compute_mean_q
 from ensemble.scoring.fusion import fuse_logits
-from ensemble.scoring.metrics import compute_class_rates, compute_confusion_matrix, compute_score
+from ensemble.scoring.metrics import compute_score
 from ensemble.selection.cross_validation import cross_validate_selection
 from ensemble.selection.selector import select_members
 

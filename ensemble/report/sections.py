@@ -13,7 +13,6 @@ from ensemble.config import Baseline
 from ensemble.pool.pool import Pool
 from ensemble.report import charts
 from ensemble.report.console import (
-    METRIC_NAMES,
     compute_chance_score,
     format_significance,
     format_test_shortfall,
@@ -34,8 +33,9 @@ from ensemble.report.matrices import (
     truncate_label,
 )
 from ensemble.report.pictures import Thumbnail
+from ensemble.scoring.confusion import compute_class_rates
 from ensemble.scoring.diversity import compute_q_matrix
-from ensemble.scoring.metrics import compute_class_rates, get_metric_sign
+from ensemble.scoring.metrics import METRICS
 from ensemble.uncertainty.reliability import compute_deferral, compute_reliability
 
 type Section = dict[str, Any]
@@ -58,7 +58,7 @@ def build_summary_section(pool: Pool, ensemble: Ensemble, record: RunRecord) -> 
     has_comparison = ensemble.method != "best_single" and len(pool.members) > 1
     return {
         "chart": charts.plot_estimates(
-            METRIC_NAMES[ensemble.metric], {"This ensemble": ensemble.estimate} | rows
+            METRICS[ensemble.metric].title, {"This ensemble": ensemble.estimate} | rows
         ),
         "significance": format_significance(ensemble.lead) if ensemble.lead and has_comparison else None,
         "shortfall": format_test_shortfall(ensemble),
@@ -68,7 +68,7 @@ def build_summary_section(pool: Pool, ensemble: Ensemble, record: RunRecord) -> 
 
 
 def build_members_section(pool: Pool, ensemble: Ensemble, seconds: list[float]) -> Section:
-    metric = METRIC_NAMES[ensemble.metric]
+    metric = METRICS[ensemble.metric].title
     subsample = subsample_pool(pool)
     scores = score_members(subsample, ensemble)
     section: Section = {
@@ -107,14 +107,14 @@ def _build_factor_section(factor: str, pool: Pool, ensemble: Ensemble, scores: F
     weights_by_name = {member.name: member.weight for member in ensemble.members}
     weights = np.array([weights_by_name.get(name, 0.0) for name in pool.members])
     names = sorted(set(values.tolist()) - {""})
-    sign = get_metric_sign(ensemble.metric)
+    sign = METRICS[ensemble.metric].sign
     levels = [
         charts.FactorLevel(truncate_label(name, 36), scores[values == name], weights[values == name])
         for name in names
     ]
     levels.sort(key=lambda level: (level.weights.sum(), (sign * level.scores).max()), reverse=True)
     plotted = levels[:_MAX_LEVELS]
-    chart = charts.plot_factor_levels(METRIC_NAMES[ensemble.metric], plotted) if len(levels) > 1 else None
+    chart = charts.plot_factor_levels(METRICS[ensemble.metric].title, plotted) if len(levels) > 1 else None
     return {"names": names, "plotted_count": len(plotted), "chart": chart}
 
 

@@ -3,20 +3,18 @@
 Each draw reweights the groups and drops none, so a rare class stays in every macro average.
 """
 
-from functools import cache
-from statistics import NormalDist
-
 import numpy as np
+from scipy.special import betaincinv, ndtri, stdtrit
 
 from ensemble.arrays import Floats, Ints, Mask
 from ensemble.artifacts.schema import Estimate
-from ensemble.config import Metric
-from ensemble.scoring.metrics import extract_outcomes, score_counts, score_outcomes, score_reweighted
+from ensemble.config import MetricName
+from ensemble.scoring.metrics import METRICS, CountMetric, Metric
+from ensemble.scoring.votes import ClassCounts, count_predictions
 
 _BATCH_COUNT = 20
 _DRAWS_PER_BATCH = 100
 _PRIOR_SAMPLE_COUNT = 4
-_NORMAL_QUANTILE = NormalDist().inv_cdf(0.975)
 
 
 def get_resampling_units(units: Ints) -> Ints:
@@ -36,7 +34,7 @@ def bootstrap_scores(metric: Metric, outcomes: Floats, labels: Ints, units: Ints
         weights = rng.standard_exponential((_DRAWS_PER_BATCH, units.max() + 1)).take(units, axis=1)
         batches.append(
             [
-                score_reweighted(metric, method_outcomes[order], labels, weights, scored)
+                metric.score_reweighted(method_outcomes[order], labels, weights, scored)
                 for method_outcomes in outcomes
             ]
         )
@@ -66,7 +64,7 @@ def cover_class_recalls(
 
     The draws only reweight observed outcomes, so they miss the errors that a rare class happened to avoid.
     """
-    if metric in ("log_loss", "roc_auc"):
+    if not isinstance(metric, CountMetric):
         return estimate
     true_positives, predicted, support = _count_classes(outcomes, labels, len(scored))
     # Row c changes the true positives of class c, and the other classes' false positives by the opposite.
@@ -74,16 +72,16 @@ def cover_class_recalls(
     weights = (1 - is_changed) * (predicted - true_positives + 1e-9 * support)
     false_positive_shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-9)
     scores = []
-    for direction in (-1, 1):
-        recalls = _compute_recall_bound(true_positives, support, direction)
+    lower_recalls = _compute_rate_bound(true_positives, support)
+    upper_recalls = 1 - _compute_rate_bound(support - true_positives, support)
+    for recalls in lower_recalls, upper_recalls:
         changes = np.round(support * recalls - true_positives, 9)[:, None]  # Exactly 0 at a recall of 0 or 1.
-        scores += score_counts(
-            metric,
+        counts = ClassCounts(
             true_positives + changes * is_changed,
             predicted + changes * (is_changed - false_positive_shares),
             support[None],
-            scored,
-        ).tolist()
+        )
+        scores += metric.score_counts(counts, scored).tolist()
     return Estimate(score=estimate.score, low=min(estimate.low, *scores), high=max(estimate.high, *scores))
 
 
@@ -95,7 +93,7 @@ def estimate_class_size_gain(
     A held-out sample's class lacks that sample's unit, which matters if it has few. The odds of a class's
     recall are assumed to be proportional to its number of training units.
     """
-    if metric in ("log_loss", "roc_auc"):
+    if not isinstance(metric, CountMetric):
         return 0
     true_positives, predicted, support = _count_classes(outcomes, labels, len(scored))
     unit_counts = np.bincount(np.unique([labels, units], axis=1)[0], minlength=len(scored))
@@ -110,42 +108,35 @@ def estimate_class_size_gain(
     false_positives = predicted - true_positives
     corrected = true_positives + gains
     remaining_false_positives = false_positives * (1 - gains.sum() / max(false_positives.sum(), 1))
-    before, after = score_counts(
-        metric,
+    counts = ClassCounts(
         np.array([true_positives, corrected]),
         np.array([predicted, corrected + remaining_false_positives]),
         support[None],
-        scored,
     )
+    before, after = metric.score_counts(counts, scored)
     return float(after - before)
 
 
 def _count_classes(outcomes: Floats, labels: Ints, class_count: int) -> list[Floats]:
     """Return each class's true positives, predictions and support."""
-    predictions = outcomes.astype(np.intp)
-    return [
-        np.bincount(values, minlength=class_count).astype(float)
-        for values in (labels[predictions == labels], predictions, labels)
-    ]
+    counts = count_predictions(outcomes.astype(np.intp), labels, np.ones((1, len(labels))), class_count)
+    return [values[0] for values in counts]
 
 
-def _compute_recall_bound(true_positives: Floats, support: Floats, direction: int) -> Floats:
-    """Return the lower (-1) or upper (1) end of Wilson's 95% interval, with continuity correction."""
-    successes = np.clip(true_positives + direction / 2, 0, support)
-    z = _NORMAL_QUANTILE
-    spread = z * np.sqrt(successes * (1 - successes / np.maximum(support, 1)) + z**2 / 4)
-    bound: Floats = (successes + z**2 / 2 + direction * spread) / (support + z**2)
-    return bound
+def _compute_rate_bound(successes: Floats, trials: Floats) -> Floats:
+    """Return the lower end of the exact (Clopper-Pearson) 95% interval of a binomial rate."""
+    return np.where(successes > 0, betaincinv(successes, trials - successes + 1, 0.025), 0)
 
 
 def score_with_interval(
-    metric: Metric, probabilities: Floats, labels: Ints, units: Ints, scored: Mask
+    name: MetricName, probabilities: Floats, labels: Ints, units: Ints, scored: Mask
 ) -> Estimate:
     """Return the score of fixed predictions, with its interval. Samples with equal `units` are related."""
+    metric = METRICS[name]
     units = get_resampling_units(units)
-    outcomes = extract_outcomes(metric, probabilities, labels)
+    outcomes = metric.extract_outcomes(probabilities, labels)
     [draws] = bootstrap_scores(metric, outcomes[None], labels, units, scored)
-    estimate = compute_interval(score_outcomes(metric, outcomes, labels, scored), draws, units)
+    estimate = compute_interval(metric.score_outcomes(outcomes, labels, scored), draws, units)
     return clip_interval(metric, cover_class_recalls(metric, estimate, outcomes, labels, scored), len(labels))
 
 
@@ -154,20 +145,18 @@ def clip_interval(metric: Metric, estimate: Estimate, sample_count: int) -> Esti
 
     It has a minimum width, because the draws of a perfect score have no variance.
     """
-    if metric == "log_loss":
-        return estimate.model_copy(update={"low": max(estimate.low, 0.0)})
+    if np.isinf(metric.maximum):
+        return estimate.model_copy(update={"low": max(estimate.low, metric.minimum)})
     # The exact binomial upper bound on the rate of an outcome that was never observed.
     unobserved_rate = 1 - 0.025 ** (1 / sample_count)
-    worst_score = -1.0 if metric == "mcc" else 0.0
     score = estimate.score
-    low = min(estimate.low, score - unobserved_rate * (score - worst_score))
-    high = max(estimate.high, score + unobserved_rate * (1 - score))
-    return Estimate(score=score, low=max(low, worst_score), high=min(high, 1.0))
+    low = min(estimate.low, score - unobserved_rate * (score - metric.minimum))
+    high = max(estimate.high, score + unobserved_rate * (metric.maximum - score))
+    return Estimate(score=score, low=max(low, metric.minimum), high=min(high, metric.maximum))
 
 
-@cache
 def _compute_width_factor(group_count: float) -> float:
     """Return the ratio of Student's t to the normal quantile, corrected for the draws' low variance."""
-    # Simulated, because importing SciPy for one quantile would take longer than a selection.
-    t_quantile = np.quantile(np.abs(np.random.default_rng(0).standard_t(group_count - 1, 50_000)), 0.95)
-    return float(t_quantile / _NORMAL_QUANTILE * np.sqrt((group_count + 1) / (group_count - 1)))
+    return float(
+        stdtrit(group_count - 1, 0.975) / ndtri(0.975) * np.sqrt((group_count + 1) / (group_count - 1))
+    )

@@ -18,9 +18,19 @@ def fuse_logits(members: Sequence[Member], logits: Iterable[Floats], calibration
 
     logits: (members, samples, classes), or one member at a time. Returns (samples, classes).
     """
-    weighted_probabilities = (
-        member.weight * scale_logits(member_logits, member.temperature)
+    probabilities = (
+        scale_logits(member_logits, member.temperature)
         for member, member_logits in zip(members, logits, strict=True)
+    )
+    return fuse_probabilities(members, probabilities, calibration)
+
+
+def fuse_probabilities(
+    members: Sequence[Member], probabilities: Iterable[Floats], calibration: float
+) -> Floats:
+    """Return the result of `fuse_logits` from the `scale_logits` of each member."""
+    weighted_probabilities = (
+        member.weight * values for member, values in zip(members, probabilities, strict=True)
     )
     return apply_calibration(reduce(np.add, weighted_probabilities), calibration)
 

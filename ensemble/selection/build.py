@@ -6,10 +6,11 @@ import numpy as np
 
 from ensemble.artifacts.paths import RUN_FILE
 from ensemble.artifacts.schema import Ensemble, Validation
-from ensemble.config import Metric, Selection
+from ensemble.config import Selection
 from ensemble.pool.pool import Pool
+from ensemble.scoring.confusion import pack_confusion
 from ensemble.scoring.diversity import compute_mean_q
-from ensemble.scoring.metrics import pack_confusion, score_outcomes
+from ensemble.scoring.metrics import METRICS
 from ensemble.selection.cross_validation import cross_validate_selection
 from ensemble.selection.evaluation import fit_fused_calibration, predict_outcomes
 from ensemble.selection.selector import select_members
@@ -33,10 +34,11 @@ def build_ensemble(pool: Pool, selection: Selection, steered: Collection[str] = 
     rows = pool.get_canonical_order()
     pool = pool.use_refit_logits()
     calibration = fit_fused_calibration(pool, members, rows)
-    metrics: tuple[Metric, ...] = selection.metric, "accuracy", "log_loss"
-    outcomes = {
-        metric: predict_outcomes(pool, [(members, calibration)], rows, metric)[0] for metric in metrics
-    }
+    metric = METRICS[selection.metric]
+    outcomes, predicted, label_probabilities = (
+        predict_outcomes(pool, [(members, calibration)], rows, outcome_metric)[0]
+        for outcome_metric in (metric, METRICS["accuracy"], METRICS["log_loss"])
+    )
     scored = pool.get_scored_mask(selection.unscored)
     return Ensemble(
         classes=source_classes,
@@ -44,9 +46,7 @@ def build_ensemble(pool: Pool, selection: Selection, steered: Collection[str] = 
         method=selection.method,
         members=tuple(members),
         calibration=calibration,
-        selection_score=score_outcomes(
-            selection.metric, outcomes[selection.metric], pool.labels[rows], scored
-        ),
+        selection_score=metric.score_outcomes(outcomes, pool.labels[rows], scored),
         estimate=estimates.estimate,
         mean_q=compute_mean_q(pool.predict_classes(member.name for member in members) == pool.labels),
         baselines=estimates.baselines,
@@ -59,9 +59,9 @@ def build_ensemble(pool: Pool, selection: Selection, steered: Collection[str] = 
         probe=estimates.probe,
         fold_scores=estimates.fold_scores,
         validation=Validation(
-            confusion=pack_confusion(outcomes["accuracy"].astype(np.intp), pool.labels[rows], pool.classes),
+            confusion=pack_confusion(predicted.astype(np.intp), pool.labels[rows], pool.classes),
             unit_count=len(rows) if pool.groups is None else len(np.unique(pool.groups)),
-            label_probabilities=summarize_label_probabilities(outcomes["log_loss"]),
+            label_probabilities=summarize_label_probabilities(label_probabilities),
         ),
     )
 

@@ -11,11 +11,11 @@ from ensemble.arrays import Floats
 from ensemble.artifacts.paths import ENSEMBLE_FILE, FINGERPRINT_FILE, SAMPLES_FILE
 from ensemble.artifacts.run_record import read_run_record
 from ensemble.artifacts.schema import Ensemble, Estimate
-from ensemble.config import Metric, Selection
+from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.pool.readers import read_pool
 from ensemble.scoring.bootstrap import bootstrap_scores, compute_interval, get_resampling_units
-from ensemble.scoring.metrics import score_outcomes
+from ensemble.scoring.metrics import METRICS, Metric
 from ensemble.selection.build import exclude_steered
 from ensemble.selection.cross_validation import cross_validate_selection
 from tasks.data.folds import merge_partitions
@@ -63,10 +63,10 @@ def compare_runs(first_directory: Path, second_directory: Path) -> Comparison:
     ]
     units = merge_partitions(*partitions)
     outcomes = np.array([_predict_held_out(run)[run_rows] for run, run_rows in zip(runs, rows, strict=True)])
-    metric = first.selection.metric
+    metric = METRICS[first.selection.metric]
     labels = first.pool.labels[rows[0]]
     scored = first.pool.get_scored_mask(first.selection.unscored)
-    first_score, second_score = (score_outcomes(metric, values, labels, scored) for values in outcomes)
+    first_score, second_score = (metric.score_outcomes(values, labels, scored) for values in outcomes)
     resampling_units = get_resampling_units(units)
     draws = bootstrap_scores(metric, outcomes, labels, resampling_units, scored)
     return Comparison(
@@ -97,6 +97,6 @@ def _read_run(directory: Path) -> _Run:
 
 
 def _predict_held_out(run: _Run) -> Floats:
-    """Return the outcomes behind the run's estimate, in the order of its pool."""
+    """Return the held-out outcomes of the run's selection, in the order of its pool."""
     estimates = cross_validate_selection(run.pool, run.selection)
     return estimates.outcomes[estimates.rows.argsort()]

@@ -23,13 +23,13 @@ class SelectionConstraints:
     candidates: Sequence[str] = ()  # The candidate name of each member.
     latencies_ms: dict[str, float] = field(default_factory=dict)  # Milliseconds a sample, by candidate.
 
-    def filter_allowed(self, picks: list[int], members: Iterable[int]) -> list[int]:
-        """Return the `members` that can be added to `picks` within the limits."""
-        selected = set(picks)
+    def filter_allowed(self, chosen: list[int], members: Iterable[int]) -> list[int]:
+        """Return the `members` that can be added to `chosen` within the limits."""
+        selected = set(chosen)
         members = [member for member in members if len(selected) < self.max_members or member in selected]
         if self.max_ms is None:
             return members
-        selected_candidates = {self.candidates[pick] for pick in selected}
+        selected_candidates = {self.candidates[index] for index in selected}
         remaining_ms = (
             self.max_ms
             + _TOLERANCE_MS
@@ -45,11 +45,11 @@ class SelectionConstraints:
         """Return the latency of the candidate of `member`, in milliseconds a sample."""
         return self.latencies_ms[self.candidates[member]]
 
-    def add_while_allowed(self, members: list[int], picks: Sequence[int] = ()) -> list[int]:
-        """Return `picks`, extended in order by each of `members` that stays within the limits."""
+    def add_while_allowed(self, members: list[int], chosen: Sequence[int] = ()) -> list[int]:
+        """Return `chosen`, extended in order by each of `members` that stays within the limits."""
         if self.max_ms is None:
-            return [*picks, *members][: self.max_members]
-        selected = list(picks)
+            return [*chosen, *members][: self.max_members]
+        selected = list(chosen)
         for member in members:
             selected += self.filter_allowed(selected, [member])
         return selected

@@ -19,7 +19,7 @@ from ensemble.scoring.bootstrap import (
     extend_interval,
     get_resampling_units,
 )
-from ensemble.scoring.metrics import get_metric_sign, score_outcomes
+from ensemble.scoring.metrics import METRICS
 from ensemble.selection.constraints import build_constraints
 from ensemble.selection.evaluation import fit_fused_calibration, predict_outcomes
 from ensemble.selection.selector import Selector
@@ -38,13 +38,13 @@ class Estimates(NamedTuple):
     probe: Estimate | None
     fold_scores: tuple[float, ...]
     rows: Ints  # Of the pool, in the order of `outcomes`.
-    outcomes: Floats  # The held-out `extract_outcomes` behind the estimate.
+    outcomes: Floats  # The held-out `extract_outcomes`, also where the estimate is capped.
 
 
 def cross_validate_selection(pool: Pool, selection: Selection) -> Estimates:
     """Cross-validate the selection and each baseline on the same splits."""
     pool = pool.sort_classes()
-    metric = selection.metric
+    metric = METRICS[selection.metric]
     scored = pool.get_scored_mask(selection.unscored)
     splits = list(iter_splits(pool))
     rows = np.concatenate([evaluation_indices for _, evaluation_indices in splits])
@@ -56,13 +56,14 @@ def cross_validate_selection(pool: Pool, selection: Selection) -> Estimates:
             lambda split: _select_and_predict(pool, selection, *split), all_splits
         )
     held_out = np.concatenate([outcomes for _, outcomes in split_results], axis=1)
+    uncapped_outcomes = held_out[0].copy()
     scores, in_sample_scores = (
-        np.array([score_outcomes(metric, outcomes, labels, scored) for outcomes in method_outcomes])
+        np.array([metric.score_outcomes(outcomes, labels, scored) for outcomes in method_outcomes])
         for method_outcomes in (held_out, in_sample)
     )
     # Per-fold selection can exploit variance between fold models, which the final selection cannot. Cap each
     # cross-validated score at the in-sample score of the final selection, which is then the more accurate.
-    exceeds_in_sample = get_metric_sign(metric) * (scores - in_sample_scores) > 0
+    exceeds_in_sample = metric.sign * (scores - in_sample_scores) > 0
     held_out[exceeds_in_sample] = in_sample[exceeds_in_sample]
     scores[exceeds_in_sample] = in_sample_scores[exceeds_in_sample]
     draws = bootstrap_scores(metric, held_out, labels, units, scored)
@@ -89,15 +90,17 @@ def cross_validate_selection(pool: Pool, selection: Selection) -> Estimates:
         for value, outcomes, method_draws, gap in zip(scores, held_out, draws, gaps, strict=True)
     )
     single_index = 1 + BASELINES.index("best_single")
-    sign = get_metric_sign(metric)
+    sign = metric.sign
     lead = compute_interval(
         sign * (scores[0] - scores[single_index]), sign * (draws[0] - draws[single_index]), units
     )
     probe = baselines.pop() if len(baselines) > len(BASELINES) else None
     fold_masks = [] if pool.folds is None else [pool.folds[rows] == fold for fold in np.unique(pool.folds)]
-    fold_scores = [score_outcomes(metric, held_out[0, mask], labels[mask], scored) for mask in fold_masks]
+    fold_scores = [metric.score_outcomes(held_out[0, mask], labels[mask], scored) for mask in fold_masks]
     named_baselines = dict(zip(BASELINES, baselines, strict=True))
-    return Estimates(headline, named_baselines, lead, members, probe, tuple(fold_scores), rows, held_out[0])
+    return Estimates(
+        headline, named_baselines, lead, members, probe, tuple(fold_scores), rows, uncapped_outcomes
+    )
 
 
 def find_probe(pool: Pool) -> str | None:
@@ -127,15 +130,13 @@ def _select_and_predict(
         ]
     if probe := find_probe(pool):
         selections.append([Member(name=probe, weight=1, temperature=1)])
-    # Calibration changes no predicted class.
-    is_calibrated = len(selection_indices) and selection.metric in ("log_loss", "roc_auc")
+    metric = METRICS[selection.metric]
+    is_calibrated = len(selection_indices) and metric.uses_probabilities
     ensembles = [
         (members, fit_fused_calibration(pool, members, selection_indices) if is_calibrated else 1.0)
         for members in selections
     ]
-    return selections[0], predict_outcomes(
-        pool.use_refit_logits(), ensembles, evaluation_indices, selection.metric
-    )
+    return selections[0], predict_outcomes(pool.use_refit_logits(), ensembles, evaluation_indices, metric)
 
 
 def _select_without_labels(pool: Pool, max_ms: float | None) -> list[Member]:
@@ -144,8 +145,8 @@ def _select_without_labels(pool: Pool, max_ms: float | None) -> list[Member]:
     if max_ms is not None:
         constraints = build_constraints(names, pool.timing, max_ms)
         names = [
-            names[pick]
-            for pick in constraints.add_while_allowed(
+            names[index]
+            for index in constraints.add_while_allowed(
                 sorted(range(len(names)), key=constraints.get_latency_ms)
             )
         ]

@@ -1,17 +1,16 @@
 """Evaluation of weighted members on rows of a pool, in blocks, because all rows can take gigabytes."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 
 import numpy as np
 
 from ensemble.arrays import Floats, Ints, slice_blocks
 from ensemble.artifacts.schema import Member
-from ensemble.config import Metric
 from ensemble.pool.pool import Pool
 from ensemble.scoring.calibration import fit_calibration, subsample_rows
-from ensemble.scoring.fusion import apply_calibration, scale_logits
-from ensemble.scoring.metrics import extract_outcomes
+from ensemble.scoring.fusion import fuse_probabilities, scale_logits
+from ensemble.scoring.metrics import Metric
 
 type CalibratedMembers = tuple[Sequence[Member], float]  # Members and their calibration exponent.
 
@@ -34,7 +33,7 @@ def predict_outcomes(
     outcomes = [
         np.array(
             [
-                extract_outcomes(metric, fused, pool.labels[block])
+                metric.extract_outcomes(fused, pool.labels[block])
                 for fused in _fuse_ensembles(pool, ensembles, block)
             ]
         )
@@ -57,7 +56,5 @@ def _fuse_ensembles(pool: Pool, ensembles: Sequence[CalibratedMembers], rows: In
         return scale_logits(pool.logits[pool.members.index(name)].take(rows, axis=0), temperature)
 
     for members, calibration in ensembles:
-        weighted_probabilities = (
-            member.weight * scale_member(member.name, member.temperature) for member in members
-        )
-        yield apply_calibration(reduce(np.add, weighted_probabilities), calibration)
+        probabilities = (scale_member(member.name, member.temperature) for member in members)
+        yield fuse_probabilities(members, probabilities, calibration)

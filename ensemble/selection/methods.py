@@ -22,12 +22,12 @@ _GREEDY_ROUNDS = 25
 def select_diverse(data: SelectionData, constraints: SelectionConstraints) -> list[int]:
     """Return the top members plus two a round, ranked by the smooth metric minus a penalty on Q.
 
-    Two picks a round spread the weight over members with similar scores, whose order is mostly noise.
+    Two members a round spread the weight over members with similar scores, whose order is mostly noise.
     """
     ranking = constraints.filter_allowed([], data.ranking)
     # Use at most half of each limit, so that near duplicates of the best member cannot exhaust it. In a small
     # pool, start from the better half only.
-    picks = constraints.halve_limits().add_while_allowed(
+    chosen = constraints.halve_limits().add_while_allowed(
         ranking[1 : min(_INITIAL_MEMBER_COUNT, math.ceil(len(ranking) / 2))], ranking[:1]
     )
     # An average of disagreeing members is underconfident, so a fixed power would favour the most confident
@@ -38,32 +38,32 @@ def select_diverse(data: SelectionData, constraints: SelectionConstraints) -> li
     max_safe_power = int(30 / math.log10(len(average)))  # Keeps (1 / classes) ** power from underflowing.
     power = min(max(round(_POWER_FACTOR * calibration), MIN_POWER), _MAX_POWER, max_safe_power)
     q = compute_q_matrix(data.correct)
-    total = data.add_picks(None, picks)
+    total = data.add_members(None, chosen)
     for _ in range(_DIVERSE_ROUNDS):
-        scores = data.score_additions(total, len(picks), power) - _Q_PENALTY * q[:, picks].mean(axis=1)
-        best = data.rank_additions(scores, picks, constraints)[0]
+        scores = data.score_additions(total, len(chosen), power) - _Q_PENALTY * q[:, chosen].mean(axis=1)
+        best = data.rank_additions(scores, chosen, constraints)[0]
         alternatives = (
-            member for member in data.rank_additions(scores, [*picks, best], constraints) if member != best
+            member for member in data.rank_additions(scores, [*chosen, best], constraints) if member != best
         )
-        # Add the second-best member only if it scores at least the mean of the current picks.
+        # Add the second-best member only if it scores at least the mean of the chosen members.
         second = next(alternatives, best)
-        picks += [best, second if scores[second] >= scores[picks].mean() else best]
-        total = data.add_picks(total, picks[-2:])
-    return picks
+        chosen += [best, second if scores[second] >= scores[chosen].mean() else best]
+        total = data.add_members(total, chosen[-2:])
+    return chosen
 
 
 def select_greedy(data: SelectionData, constraints: SelectionConstraints) -> list[int]:
     """Return a forward selection with replacement on the exact metric, truncated at its best round."""
-    picks: list[int] = []
+    chosen: list[int] = []
     round_scores = []
     total = None
     pruned = prune_classes(data)
     for _ in range(_GREEDY_ROUNDS):
-        scores = pruned.score_additions(total, len(picks))
-        picks.append(data.rank_additions(scores, picks, constraints)[0])
-        total = pruned.add_picks(total, picks[-1:])
-        round_scores.append(scores[picks[-1]])
-    return picks[: np.argmax(round_scores) + 1]
+        scores = pruned.score_additions(total, len(chosen))
+        chosen.append(data.rank_additions(scores, chosen, constraints)[0])
+        total = pruned.add_members(total, chosen[-1:])
+        round_scores.append(scores[chosen[-1]])
+    return chosen[: np.argmax(round_scores) + 1]
 
 
 METHODS: dict[Method, Callable[[SelectionData, SelectionConstraints], list[int]]] = {

@@ -1,4 +1,4 @@
-"""The input of a selection method, and the score of adding each member to its picks."""
+"""The input of a selection method, and the score of adding each member to those already chosen."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,15 +8,8 @@ from typing import override
 import numpy as np
 
 from ensemble.arrays import Floats, Ints, Mask, slice_blocks
-from ensemble.config import Metric
-from ensemble.scoring.metrics import (
-    compute_log_loss,
-    count_top_class,
-    count_votes,
-    score_counts,
-    score_many,
-    score_outcomes,
-)
+from ensemble.scoring.metrics import CountMetric, LogLoss, Metric
+from ensemble.scoring.votes import ClassCounts, count_top_class, count_votes
 from ensemble.selection.constraints import SelectionConstraints
 
 MIN_POWER = 3
@@ -35,36 +28,36 @@ class SelectionData:
     scored: Mask
 
     def score_additions(
-        self, total: Floats | None = None, pick_count: int = 0, power: int | None = None
+        self, total: Floats | None = None, chosen_count: int = 0, power: int | None = None
     ) -> Floats:
-        """Return the score of the picks plus each member: (members,), signed so that higher is better.
+        """Return the score of the chosen members plus each member: (members,). Higher is better.
 
-        total: (classes, samples), the sum of the probabilities of `pick_count` picks.
+        total: (classes, samples), the sum of the probabilities of `chosen_count` members.
         """
-        if self.metric == "log_loss":
+        if isinstance(self.metric, LogLoss):  # Reads one probability a sample.
             label_probabilities = self._label_probabilities
             if total is not None:
                 label_probabilities = (
                     label_probabilities + total[self.labels, np.arange(len(self.labels))]
-                ) / (pick_count + 1)
-            return -compute_log_loss(label_probabilities, np.ones(len(self.labels)))
-        if self.metric == "roc_auc":
-            return score_many(self.metric, self._add_to_members(total), self.labels, self.scored)
-        counts = np.zeros((2, *self.probabilities.shape[:2]))
+                ) / (chosen_count + 1)
+            return -self.metric.score_reweighted(label_probabilities, self.labels, np.ones(len(self.labels)))
+        if not isinstance(self.metric, CountMetric):
+            return self.metric.score_many(self._add_to_members(total), self.labels, self.scored)
+        parts = []
         for part in slice_blocks(len(self.labels), len(self.scored), _TILE_SIZE):
             offset = None if total is None else total[:, part]
             if power and offset is not None:
                 # A smaller value is negligible, and its power would be subnormal, which is slow.
                 offset = np.maximum(offset, offset.max(axis=0) * 10 ** (-24 / power))
-            counts += count_votes(self._add_to_members(offset, part), self.labels[part], power)
-        support = np.bincount(self.labels, minlength=len(self.scored))[None].astype(float)
-        return score_counts(self.metric, counts[0], counts[1], support, self.scored)
+            parts.append(count_votes(self._add_to_members(offset, part), self.labels[part], power))
+        counts = ClassCounts(*(np.sum(values, axis=0) for values in zip(*parts, strict=True)))
+        return self.metric.score_counts(counts, self.scored)
 
-    def add_picks(self, total: Floats | None, picks: list[int]) -> Floats:
-        """Return `total` with the probabilities of `picks` added in place. None is a sum of no picks."""
+    def add_members(self, total: Floats | None, chosen: list[int]) -> Floats:
+        """Return `total` with the probabilities of `chosen` added in place. None is a sum of no members."""
         total = np.zeros_like(self.probabilities[0]) if total is None else total
-        for pick in picks:
-            total += self.probabilities[pick]
+        for index in chosen:
+            total += self.probabilities[index]
         return total
 
     @cached_property
@@ -91,10 +84,10 @@ class SelectionData:
             yield block[..., samples] if offset is None else block[..., samples] + offset
 
     def rank_additions(
-        self, scores: Floats, picks: list[int], constraints: SelectionConstraints
+        self, scores: Floats, chosen: list[int], constraints: SelectionConstraints
     ) -> list[int]:
-        """Return the members that `constraints` allows as the next pick, highest score first."""
-        allowed = constraints.filter_allowed(picks, self.ranking)
+        """Return the members that `constraints` allows as the next addition, highest score first."""
+        allowed = constraints.filter_allowed(chosen, self.ranking)
         return [allowed[index] for index in np.argsort(-scores[allowed], kind="stable")]
 
 
@@ -106,7 +99,7 @@ class _PrunedSelectionData(SelectionData):
 
     @override
     def score_additions(
-        self, total: Floats | None = None, pick_count: int = 0, power: int | None = None
+        self, total: Floats | None = None, chosen_count: int = 0, power: int | None = None
     ) -> Floats:
         samples = np.arange(len(self.labels))
         predicted = (
@@ -115,7 +108,7 @@ class _PrunedSelectionData(SelectionData):
             for fused in block
         )
         return np.array(
-            [score_outcomes(self.metric, outcomes, self.labels, self.scored) for outcomes in predicted]
+            [self.metric.score_outcomes(outcomes, self.labels, self.scored) for outcomes in predicted]
         )
 
 
@@ -125,7 +118,7 @@ def prune_classes(data: SelectionData) -> SelectionData:
     A class is never predicted if its maximum probability over the members is below another's minimum.
     """
     class_count = len(data.scored)
-    if class_count < LARGE_CLASS_COUNT or data.metric in ("log_loss", "roc_auc"):
+    if class_count < LARGE_CLASS_COUNT or data.metric.uses_probabilities:
         return data
     probabilities = data.probabilities.mT
     parts = slice_blocks(len(data.labels), class_count)

@@ -10,6 +10,7 @@ from ensemble.config import Method, Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.calibration import fit_temperatures
 from ensemble.scoring.fusion import softmax
+from ensemble.scoring.metrics import METRICS
 from ensemble.selection.constraints import UNCONSTRAINED, SelectionConstraints, build_constraints
 from ensemble.selection.methods import METHODS
 from ensemble.selection.selection_data import LARGE_CLASS_COUNT, SelectionData
@@ -49,14 +50,16 @@ class Selector:
             for part in row_blocks:
                 logits[..., part] = softmax(logits[..., part] / self._temperatures[block, None, None])
         self._data = SelectionData(
-            probabilities, labels, selection.metric, pool.get_scored_mask(selection.unscored)
+            probabilities, labels, METRICS[selection.metric], pool.get_scored_mask(selection.unscored)
         )
 
     def run_method(self, method: Method, constraints: SelectionConstraints = UNCONSTRAINED) -> list[Member]:
         """Return the members that `method` selects within `constraints`, in order of decreasing weight."""
-        picks = Counter(METHODS[method](self._data, constraints))
-        total = picks.total()
+        chosen = Counter(METHODS[method](self._data, constraints))
+        total = chosen.total()
         return [
-            Member(name=self._names[pick], weight=count / total, temperature=float(self._temperatures[pick]))
-            for pick, count in picks.most_common()
+            Member(
+                name=self._names[index], weight=count / total, temperature=float(self._temperatures[index])
+            )
+            for index, count in chosen.most_common()
         ]

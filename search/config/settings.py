@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from ensemble.config import Method, Metric, Selection
+from ensemble.config import Method, MetricName, Selection
 from search.config.space import Names, Space
 from tasks.discovery.layout import Layout
 from tasks.recipe import MAX_SIZE, Recipe
@@ -59,7 +59,7 @@ class Settings(Layout):
     gpus_per_trial: float | None = Field(default=None, ge=0, le=1)
     patience: Duration = 600.0
 
-    metric: Metric = "f1_macro"
+    metric: MetricName = "f1_macro"
     method: Method = "diverse"
     max_members: PositiveInt | None = None
     max_ms: float | None = Field(default=None, gt=0, allow_inf_nan=False)

@@ -9,12 +9,15 @@ from ensemble.scoring.bootstrap import (
     estimate_class_size_gain,
     score_with_interval,
 )
+from ensemble.scoring.metrics import METRICS
+
+ACCURACY = METRICS["accuracy"]
 
 
 def compute_accuracy_interval(is_correct, units):
     labels = np.zeros(len(is_correct), int)
-    [draws] = bootstrap_scores("accuracy", 1.0 - is_correct[None], labels, units, np.ones(2, bool))
-    return clip_interval("accuracy", compute_interval(is_correct.mean(), draws, units), len(is_correct))
+    [draws] = bootstrap_scores(ACCURACY, 1.0 - is_correct[None], labels, units, np.ones(2, bool))
+    return clip_interval(ACCURACY, compute_interval(is_correct.mean(), draws, units), len(is_correct))
 
 
 @pytest.mark.parametrize("correct_count", [200, 340, 400])
@@ -42,7 +45,7 @@ def test_a_rare_class_without_variance_gives_the_binomial_interval_of_its_recall
     interval = score_with_interval(
         "balanced_accuracy", np.eye(2)[labels * is_recalled], labels, np.arange(len(labels)), np.ones(2, bool)
     )
-    recall = stats.binomtest(rare_count * is_recalled, rare_count).proportion_ci(method="wilsoncc")
+    recall = stats.binomtest(rare_count * is_recalled, rare_count).proportion_ci(method="exact")
     if is_recalled:
         assert (interval.low, interval.high) == pytest.approx(((1 + recall.low) / 2, 1))
     else:
@@ -70,7 +73,5 @@ def test_the_class_size_gain_scales_the_odds_of_recall(unit_size, expected):
     # With u units, odds of 1 become u / (u - 1), which raises a recall of 0.5 by 0.25 / (u - 0.5).
     labels = np.arange(20) // 10
     outcomes = np.arange(20.0) % 2
-    gain = estimate_class_size_gain(
-        "accuracy", outcomes, labels, np.arange(20) // unit_size, np.ones(2, bool)
-    )
+    gain = estimate_class_size_gain(ACCURACY, outcomes, labels, np.arange(20) // unit_size, np.ones(2, bool))
     assert gain == pytest.approx(expected)

@@ -6,18 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from ensemble.config import Metric
-from ensemble.scoring.metrics import (
-    compute_class_rates,
-    compute_confusion_matrix,
-    compute_score,
-    extract_outcomes,
-    score_many,
-    score_reweighted,
-)
+from ensemble.config import MetricName
+from ensemble.scoring.confusion import compute_class_rates, compute_confusion_matrix
+from ensemble.scoring.metrics import METRICS, compute_score
+from ensemble.scoring.votes import count_votes
 
 pytestmark = pytest.mark.filterwarnings("ignore:::sklearn")
-parametrize_metric = pytest.mark.parametrize("metric", get_args(Metric))
+parametrize_metric = pytest.mark.parametrize("metric", get_args(MetricName))
 
 
 @st.composite
@@ -66,7 +61,7 @@ def test_single_and_batched_scores_equal_scikit_learns(metric, case):
     expected = [compute_reference_score(metric, set_probabilities, labels) for set_probabilities in sets]
     assert compute_score(metric, probabilities, labels) == pytest.approx(expected[0])
     blocks = [sets.mT, np.ascontiguousarray(sets.mT)]  # Both memory layouts.
-    assert score_many(metric, blocks, labels) == pytest.approx(2 * expected)
+    assert METRICS[metric].score_many(blocks, labels) == pytest.approx(2 * expected)
 
 
 @parametrize_metric
@@ -75,8 +70,8 @@ def test_reweighted_scores_equal_scikit_learns_with_sample_weights(metric, case)
     probabilities, labels = case
     weights = np.random.default_rng(0).exponential(size=(1, len(labels)))
     expected = compute_reference_score(metric, probabilities, labels, weights[0])
-    outcomes = extract_outcomes(metric, probabilities, labels)
-    assert score_reweighted(metric, outcomes, labels, weights)[0] == pytest.approx(expected, abs=1e-9)
+    outcomes = METRICS[metric].extract_outcomes(probabilities, labels)
+    assert METRICS[metric].score_reweighted(outcomes, labels, weights)[0] == pytest.approx(expected, abs=1e-9)
 
 
 @given(draw_predictions())
@@ -127,5 +122,19 @@ def test_smooth_f1_of_a_worked_example():
     # Cubed and renormalised, the rows are (8/9, 1/9) and (1/2, 1/2).
     first = 2 * (8 / 9) / (1 + 8 / 9 + 1 / 2)
     second = 2 * (1 / 2) / (1 + 1 / 9 + 1 / 2)
-    score = score_many("f1_macro", [np.array([[[2 / 3, 0.5], [1 / 3, 0.5]]])], np.array([0, 1]), power=3)[0]
+    counts = count_votes([np.array([[[2 / 3, 0.5], [1 / 3, 0.5]]])], np.array([0, 1]), power=3)
+    [score] = METRICS["f1_macro"].score_counts(counts, None)
     assert score == pytest.approx((first + second) / 2)
+
+
+@parametrize_metric
+def test_chance_is_the_best_score_without_information_and_the_sign_points_away_from_it(metric):
+    rng = np.random.default_rng(0)
+    frequencies = np.array([0.5, 0.3, 0.2])
+    labels, guesses = rng.choice(3, (2, 20_000), p=frequencies)
+    # Macro F1 is highest for guesses at the class frequencies, and the others for the frequencies themselves.
+    probabilities = np.eye(3)[guesses] if metric == "f1_macro" else np.tile(frequencies, (len(labels), 1))
+    chance = METRICS[metric].compute_chance(frequencies, np.ones(3, bool))
+    assert chance == pytest.approx(compute_reference_score(metric, probabilities, labels), abs=0.01)
+    perfect = compute_score(metric, np.eye(3)[labels], labels)
+    assert perfect == pytest.approx(METRICS[metric].maximum if METRICS[metric].sign > 0 else 0)

@@ -7,10 +7,11 @@ from scipy.special import softmax
 from sklearn.metrics import f1_score, log_loss, roc_auc_score
 
 from benchmarks.selection_pools import Population, make_pool, train_ridge_pools
-from ensemble.config import Metric, Selection
+from ensemble.config import MetricName, Selection
 from ensemble.scoring.fusion import fuse_logits
-from ensemble.scoring.metrics import score_outcomes
+from ensemble.scoring.metrics import METRICS
 from ensemble.selection.build import build_ensemble
+from ensemble.selection.cross_validation import cross_validate_selection
 from ensemble.selection.evaluation import predict_outcomes
 from ensemble.selection.selector import select_members
 
@@ -76,8 +77,8 @@ def test_many_classes_in_several_blocks_score_as_in_scikit_learn(metric):
         "log_loss": lambda: log_loss(labels, probabilities),
         "roc_auc": lambda: roc_auc_score(labels, probabilities, multi_class="ovr"),
     }[metric]()
-    [outcomes] = predict_outcomes(pool, [(members, 1.0)], rows, metric)
-    assert score_outcomes(metric, outcomes, labels) == pytest.approx(expected)
+    [outcomes] = predict_outcomes(pool, [(members, 1.0)], rows, METRICS[metric])
+    assert METRICS[metric].score_outcomes(outcomes, labels) == pytest.approx(expected)
 
 
 def test_an_adaptive_member_is_selected_but_excluded_from_the_estimate():
@@ -134,7 +135,7 @@ def test_the_lead_is_positive_when_the_ensembles_log_loss_is_lower():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("metric", get_args(Metric))
+@pytest.mark.parametrize("metric", get_args(MetricName))
 @pytest.mark.parametrize(
     ("labels", "folds", "groups"),
     [
@@ -161,6 +162,9 @@ def test_members_accurate_in_one_fold_only_do_not_inflate_the_estimate():
     pool = replace(make_pool(np.eye(3)[predictions], labels), folds=folds)
     ensemble = build_ensemble(pool, Selection(method="best_single"))
     assert ensemble.estimate.score == pytest.approx(1 / 3 + 2 / 9, abs=0.05)
+    # `compare` reads the held-out outcomes. Here each fold selects its own faultless member.
+    estimates = cross_validate_selection(pool, Selection(method="best_single"))
+    assert (estimates.outcomes == labels[estimates.rows]).all()
 
 
 def test_refit_logits_are_scored_but_never_selected_on():

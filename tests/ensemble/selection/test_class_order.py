@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import f1_score
 
 from benchmarks.selection_pools import make_pool, write_parquet
-from ensemble.config import Method, Metric, Selection
+from ensemble.config import Method, MetricName, Selection
 from ensemble.pool.readers import read_pool
 from ensemble.report.paper import format_paper_tables
 from ensemble.selection.build import build_ensemble
@@ -41,7 +41,7 @@ def write_csv(path, pool):
                 writer.writerow([member, sample, pool.classes[label], fold, *(row / row.sum())])
 
 
-@pytest.mark.parametrize("metric", get_args(Metric))
+@pytest.mark.parametrize("metric", get_args(MetricName))
 @pytest.mark.parametrize(("seed", "method"), list(enumerate(get_args(Method))))
 def test_permuted_classes_give_the_same_ensemble(seed, method, metric):
     pool, selection = make_tied_pool(seed), Selection(method=method, metric=metric, unscored=("2",))

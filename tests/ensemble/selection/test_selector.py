@@ -6,7 +6,7 @@ from sklearn.metrics import f1_score, log_loss
 
 from benchmarks.selection import METHODS, compute_held_out_scores
 from benchmarks.selection_pools import Population, make_pool
-from ensemble.config import Method, Metric, Selection
+from ensemble.config import Method, MetricName, Selection
 from ensemble.pool.readers import read_pool
 from ensemble.scoring.fusion import fuse_logits
 from ensemble.selection.selector import select_members
@@ -109,7 +109,7 @@ def test_log_loss_is_minimised():
     assert select_members(POOL, Selection(method="best_single", metric="log_loss"))[0].name == best.name
 
 
-@pytest.mark.parametrize("metric", get_args(Metric))
+@pytest.mark.parametrize("metric", get_args(MetricName))
 def test_the_ensemble_outperforms_the_best_member_on_new_samples_for_every_metric(metric):
     test_pool = Population(member_count=12, class_count=3).draw_pool(3000, seed=1)
     ensemble, single = (
