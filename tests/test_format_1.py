@@ -69,8 +69,6 @@ def test_a_run_resumes_without_training(command, monkeypatch, run, predictions):
         ("ensemble.predict grid train --by ^(blue|red)", "predictions-counts.csv"),
         ("ensemble.select budgeted --out selected.json", "selected.json"),
         ("ensemble.export budgeted --out bundle", "bundle/ensemble.json"),
-        ("tasks.check train --pictures preview.png", "preview.png"),
-        ("tasks.colorize new/blue/0.png --out colorized", "colorized/rgb.png"),
     ],
 )
 def test_an_earlier_output_is_replaced(command, arguments, output):

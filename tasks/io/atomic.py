@@ -47,6 +47,17 @@ def write_atomic(path: Path, content: bytes | str) -> None:
         temporary_path.unlink(missing_ok=True)
 
 
+def remove_partial_files(*directories: Path) -> None:
+    """Delete the temporary files that a killed `write_atomic` left directly in `directories`.
+
+    The caller must hold the lock of their run, since another writer's file looks the same.
+    """
+    for directory in directories:
+        for path in directory.glob(f".?*.{'[0-9a-f]' * 8}.partial"):
+            if path.is_file(follow_symlinks=False):
+                path.unlink(missing_ok=True)
+
+
 def is_output(path: Path, kind: OutputKind) -> bool:
     """Return whether `path` is an output of `kind`, and so may be deleted."""
     return not path.is_symlink() and path.is_file() and identify_file(path) == kind

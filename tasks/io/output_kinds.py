@@ -1,6 +1,8 @@
 """Recognizing the files that ensemble-search writes.
 
-Recognition uses the content, so it also holds for a copied or downloaded file, and for earlier releases.
+HTML, Markdown, PNG and Parquet files carry a tag, which survives a copy or a download. JSON files state their
+format. A CSV file has no room for a tag, so its columns and cells are validated. Other files, and those that
+earlier releases wrote without a tag, count only under their listed name in a run or bundle.
 """
 
 import csv
@@ -11,12 +13,13 @@ import re
 import struct
 import zlib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 type OutputKind = Literal[
     "predictions", "counts", "mistakes", "report", "paper", "preview", "colorization", "log",
     "run", "ensemble", "history", "times", "bundle",
     "proportions", "explanation", "samples", "fingerprint", "removed", "pictures", "trial", "backbone",
+    "test_samples",
 ]  # fmt: skip
 
 # The digest of the recipe makes the name unique, so that a damaged trial file is recognized too.
@@ -30,17 +33,31 @@ _JSON_KEYS: dict[OutputKind, set[str]] = {
     "times": {"format", "completed_at"},
     "bundle": {"format", "files"},
 }
-_PARQUET_COLUMNS: dict[tuple[str, ...], OutputKind] = {
-    ("sample", "label", "group", "fold"): "samples",
-    ("sample", "pixels"): "fingerprint",
-    ("pixels",): "fingerprint",
-    ("sample", "pixels", "descriptor"): "fingerprint",
-    ("pixels", "descriptor"): "fingerprint",
-    ("sample", "label", "group", "fold", "pixels", "descriptor"): "removed",
-    ("role", "sample", "subject", "image"): "pictures",
-    ("role", "sample", "colorization", "png"): "pictures",
+_RUN_FILES: dict[str, OutputKind] = {
+    "samples.parquet": "samples",
+    "fingerprint.parquet": "fingerprint",
+    "removed.parquet": "removed",
+    "pictures.parquet": "pictures",
+    "test_samples.parquet": "test_samples",
+    "ray.log": "log",
+    "report.html": "report",
+    "paper.md": "paper",
 }
-# The first release wrote no tag, so these match its text.
+PARQUET_TAG = b"ensemble-search"  # A key of the file's metadata.
+# Formats 1 and 2 wrote no tag in Parquet files, and format 1 none in the report and the paper tables.
+_UNTAGGED_COLUMNS = {
+    "sample",
+    "label",
+    "group",
+    "fold",
+    "pixels",
+    "descriptor",
+    "role",
+    "subject",
+    "image",
+    "colorization",
+    "png",
+}
 _REPORT = re.compile(
     rb'\s*<!doctype html>.*?<link rel="icon" href="data:,">.*?<p>An ensemble of .*</html>\s*', re.DOTALL
 )
@@ -56,16 +73,17 @@ def identify_file(path: Path) -> OutputKind | None:
     """Return the kind of an existing file, or None if ensemble-search did not write it."""
     if TRIAL_NAME.fullmatch(path.name) or _DERIVED_NAME.fullmatch(path.name):
         return "trial"
+    is_in_run = path.name in _RUN_FILES and _is_run_record(path.with_name("run.json"))
     if path.name == "ray.log":
-        return "log" if path.with_name("run.json").exists() else None
+        return "log" if is_in_run else None
     content = path.read_bytes()
     kind = identify_content(path.name, content)
+    if kind and kind == _RUN_FILES.get(path.name) and not _has_tag(content):
+        return kind if is_in_run else None
     if not kind and path.match("*-pretrained*.safetensors") and not _read_safetensors_header(content):
         is_damaged = any(TRIAL_NAME.fullmatch(sibling.name) for sibling in path.parent.iterdir())
         return "backbone" if is_damaged else None
-    # A user's table can have these columns too, so the file that is written with it must exist.
-    if kind == "samples" and not path.with_name("fingerprint.parquet").exists():
-        return None
+    # A user may have added the group column, so the file that is written with it must exist.
     if kind == "predictions" and b"group" in content.partition(b"\n")[0].split(b","):
         return kind if path.with_name(f"{path.stem}-counts.csv").exists() else None
     return kind
@@ -81,15 +99,18 @@ def identify_content(name: str, content: bytes) -> OutputKind | None:
         text = content[: content.rindex(_TEXT_TAG) - 1].decode(errors="replace")
         kinds: tuple[OutputKind, ...] = "report", "paper", "explanation"
         return next((kind for kind in kinds if tag_text(text, kind) == content), None)
-    if _REPORT.fullmatch(content):
+    if name == "report.html" and _REPORT.fullmatch(content):
         return "report"
-    if _PAPER.fullmatch(content):
+    if name == "paper.md" and _PAPER.fullmatch(content):
         return "paper"
     try:
         if content.startswith(b"\x89PNG"):
             return _identify_png(content)
         if content.startswith(b"PAR1"):
-            return _identify_parquet(content)
+            is_output = (
+                _has_tag(content) or set(_read_parquet_metadata(content).schema.names) <= _UNTAGGED_COLUMNS
+            )
+            return _RUN_FILES.get(name) if is_output else None
         if content.startswith(b"{"):
             keys = json.loads(content).keys()
             return next((kind for kind, required in _JSON_KEYS.items() if required <= keys), None)
@@ -112,27 +133,30 @@ def tag_png(content: bytes, kind: OutputKind) -> bytes:
 
 
 def _identify_png(content: bytes) -> OutputKind | None:
-    import imagecodecs
-
     tag_end = _PNG_HEADER_SIZE + 12 + int.from_bytes(content[_PNG_HEADER_SIZE : _PNG_HEADER_SIZE + 4])
     kinds: tuple[OutputKind, ...] = "preview", "colorization", "explanation"
     for kind in kinds:
         if tag_png(content[:_PNG_HEADER_SIZE] + content[tag_end:], kind) == content:
             return kind
-    # The first release wrote no tag. Its previews are Matplotlib figures at 128 dpi (5039 px/m),
-    # and its colorizations are 8-bit RGB that imagecodecs encodes to the same bytes.
-    if re.match(rb".{41}Software\0Matplotlib.{0,80}pHYs\0\0\x13\xaf", content, re.DOTALL):
-        return "preview"
-    is_rgb = content[24:26] == b"\x08\x02"
-    is_identical = is_rgb and imagecodecs.png_encode(imagecodecs.png_decode(content)) == content
-    return "colorization" if is_identical else None
+    return None
 
 
-def _identify_parquet(content: bytes) -> OutputKind | None:
+def _is_run_record(path: Path) -> bool:
+    return path.is_file() and identify_content(path.name, path.read_bytes()) == "run"
+
+
+def _has_tag(content: bytes) -> bool:
+    """Return whether a Parquet or text file has a tag."""
+    if content.startswith(b"PAR1"):
+        return PARQUET_TAG in (_read_parquet_metadata(content).metadata or {})
+    return _TEXT_TAG in content
+
+
+def _read_parquet_metadata(content: bytes) -> Any:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    return _PARQUET_COLUMNS.get(tuple(pq.read_schema(pa.BufferReader(content)).names))
+    return pq.read_metadata(pa.BufferReader(content))
 
 
 def _identify_csv(content: bytes) -> OutputKind | None:
@@ -153,7 +177,7 @@ def _identify_csv(content: bytes) -> OutputKind | None:
     if re.fullmatch(r"group,samples(,n_)+(,review)?", header_pattern):
         return "counts" if all(int(row[1]) == sum(map(int, row[2:])) for row in rows) else None
     if re.fullmatch(
-        r"sample,prediction,confidence(,p_)+(,group)?(,outside_range)?"
+        r"sample,prediction,confidence(,p_)+(,group)?(,outside_range)?(,excluded)?"
         r"(,ood_score,out_of_distribution)?(,prediction_set,set_size)?(,review)?",
         header_pattern,
     ):

@@ -7,13 +7,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tasks.io.atomic import write_atomic
+from tasks.io.output_kinds import PARQUET_TAG
 from tasks.runtime.errors import InputError
 
 
 def write_parquet(path: Path, table: pa.Table) -> None:
-    """Write `table` to `path` atomically, with page checksums."""
+    """Write `table` to `path` atomically, with page checksums and the tag of an output."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, write_page_checksum=True)
+    with pq.ParquetWriter(sink, table.schema, write_page_checksum=True) as writer:
+        writer.write_table(table)
+        # Outside the schema, so that a table that a user reads, edits and writes again has no tag.
+        writer.add_key_value_metadata({PARQUET_TAG: b""})
     write_atomic(path, sink.getvalue().to_pybytes())
 
 
