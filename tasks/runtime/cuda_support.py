@@ -1,4 +1,8 @@
-"""Whether the installed PyTorch can use this machine's NVIDIA GPUs, and the remedy if it cannot."""
+"""Whether the installed PyTorch can use this machine's NVIDIA GPUs, and the remedy if it cannot.
+
+These checks only query the driver. They must create no CUDA context, which would take memory from the
+workers, and lock them out of a GPU in exclusive mode.
+"""
 
 import re
 import warnings
@@ -7,6 +11,10 @@ import torch
 
 _INSTALL_PAGE = "https://pytorch.org/get-started/locally"
 _MINIMUM_DRIVERS = {"12": 525, "13": 580}  # By CUDA major version.
+# Only PyTorch's allocator raises OutOfMemoryError. A context, cuBLAS and cuDNN allocate their own memory.
+_FULL_GPU_MESSAGES = re.compile(
+    r"out of memory|busy or unavailable|_STATUS_(\w*ALLOC\w*|NOT_INITIALIZED|INTERNAL_ERROR)|unable to find an engine"
+)
 
 
 def find_cuda_problem(index: int | None = None) -> str | None:
@@ -19,6 +27,11 @@ def find_cuda_problem(index: int | None = None) -> str | None:
             torch.cuda.init()
     except RuntimeError as error:
         return _format_initialization_error(error)
+    except torch.cuda.DeferredCudaCallError as error:
+        return (
+            f"CUDA does not start: {_get_first_sentence(error.__cause__ or error)}. "
+            "Check that CUDA_VISIBLE_DEVICES names only GPUs that `nvidia-smi -L` lists."
+        )
     device_count = torch.cuda.device_count()
     if index is not None and index >= device_count:
         return f"The highest GPU index is {device_count - 1}."
@@ -31,8 +44,17 @@ def has_nvidia_gpu() -> bool:
     return torch.cuda.device_count() > 0
 
 
+def is_gpu_full(error: BaseException) -> bool:
+    """Return whether `error` says that the GPU has too little free memory, or belongs to another process."""
+    return isinstance(error, RuntimeError) and bool(_FULL_GPU_MESSAGES.search(str(error)))
+
+
+def _get_first_sentence(error: BaseException) -> str:
+    return re.split(r"\.\s|\n", str(error))[0].rstrip(".")
+
+
 def _format_initialization_error(error: RuntimeError) -> str:
-    cause = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
+    cause = _get_first_sentence(error)
     driver = _MINIMUM_DRIVERS.get(str(torch.version.cuda).partition(".")[0])
     return (
         f"CUDA does not start: {cause}. PyTorch {torch.__version__} needs an NVIDIA driver"

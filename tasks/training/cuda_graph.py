@@ -17,7 +17,8 @@ def capture_step(step: Step, generator: torch.Generator) -> Step:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     graph = torch.cuda.CUDAGraph()
-    graph.register_generator_state(generator)
+    if torch.__version__ < "2.16":  # Later versions register each generator that the capture uses.
+        graph.register_generator_state(generator)
     try:
         with torch.cuda.stream(stream):
             # cuDNN selects its kernels and the optimizer allocates its state during these steps.

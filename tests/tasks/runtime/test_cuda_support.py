@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -54,3 +57,22 @@ def test_an_old_driver_is_reported_with_the_required_version(install_gpus, monke
     monkeypatch.setattr("torch.version.cuda", "13.2")
     assert "too old (found version 12040)" in find_cuda_problem()
     assert "version 580 or later" in find_cuda_problem()
+
+
+def test_a_failed_deferred_call_is_reported_and_the_cpu_is_used(install_gpus, monkeypatch):
+    def initialize():
+        cause = RuntimeError("device >= 0 && device < num_gpus INTERNAL ASSERT FAILED")
+        raise torch.cuda.DeferredCudaCallError("CUDA call failed lazily at initialization") from cause
+
+    install_gpus((8, 0))
+    monkeypatch.setattr("torch.cuda.init", initialize)
+    assert get_default_device().type == "cpu"
+    with pytest.raises(InputError, match="device < num_gpus INTERNAL ASSERT FAILED. Check that CUDA_VISIBLE"):
+        parse_device("cuda")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_checking_a_gpu_creates_no_context():
+    code = "import torch; from tasks.runtime.device import get_default_device as get_device; "
+    code += "print(get_device(), torch._C._cuda_hasPrimaryContext(0))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["cuda", "False"]
