@@ -17,29 +17,32 @@ def export_bundle(run: str | PathLike[str], out: str | PathLike[str], *, onnx: b
     """Write the ensemble of a run or bundle as the bundle `out`, including model.onnx if `onnx`."""
     # Imported here so that --help does not wait for Arrow and PyTorch.
     from ensemble.artifacts.bundle import check_replaceable, write_bundle
-    from ensemble.artifacts.fingerprints import read_training_fingerprints
+    from ensemble.artifacts.snapshot import read_snapshot
+    from ensemble.inference.classifier import Classifier
 
     def add_onnx_model(bundle: Path) -> None:
         from ensemble.onnx.exporter import write_onnx
 
         write_onnx(bundle)
 
+    def read_run(directory: Path) -> tuple[Classifier, dict[str, bytes]]:
+        classifier = load(directory, gpu=False)
+        paths = {
+            path
+            for models in classifier.models.values()
+            for path in (*models.weights_paths, models.frozen_weights_path)
+            if path
+        }
+        return classifier, {path.name: path.read_bytes() for path in paths}
+
     check_replaceable(Path(out))
-    classifier = load(run, gpu=False)
-    files = {
-        file
-        for models in classifier.models.values()
-        for file in (*models.weights_paths, models.frozen_weights_path)
-        if file
-    }
-    weights = {file.name: file for file in files}
-    fingerprints = read_training_fingerprints(classifier.directory)
+    classifier, weights = read_snapshot(Path(run), read_run)
     write_bundle(
         Path(out),
         classifier.record,
         classifier.ensemble,
         weights,
-        fingerprints,
+        classifier.fingerprints,
         add_onnx_model if onnx else None,
     )
 

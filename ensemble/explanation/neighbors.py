@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from ensemble.artifacts.paths import FINGERPRINT_FILE, SAMPLES_FILE
 from ensemble.explanation.heat_maps import CHUNK_SIZE, PICTURE_SHAPE, iter_pictures
 from ensemble.inference.classifier import Classifier
 from tasks.data.dataset import load_valid_samples
 from tasks.discovery.scan import list_samples
-from tasks.io.parquet import read_parquet
 from tasks.runtime.errors import InputError
 
 
@@ -24,9 +22,8 @@ class TrainingSample(NamedTuple):
 
 def read_training_samples(classifier: Classifier) -> list[TrainingSample]:
     """Return the rows of samples.parquet. A bundle has none, because it holds no names."""
-    path = classifier.directory / SAMPLES_FILE
-    rows = read_parquet(path, TrainingSample._fields).to_pylist() if path.exists() else []
-    return [TrainingSample(**row) for row in rows]
+    table = classifier.training_samples
+    return [] if table is None else [TrainingSample(**row) for row in table.to_pylist()]
 
 
 def iter_training_pictures(classifier: Classifier, ids: Collection[str]) -> Iterator[tuple[str, Image.Image]]:
@@ -34,7 +31,6 @@ def iter_training_pictures(classifier: Classifier, ids: Collection[str]) -> Iter
     record = classifier.record
     if not ids or not record.data:
         return
-    digests = set(read_parquet(classifier.directory / FINGERPRINT_FILE, ["pixels"])["pixels"].to_pylist())
     with suppress(InputError):
         manifest = list_samples(Path(record.data), record.layout)
         manifest = replace(manifest, samples=[sample for sample in manifest.samples if sample.id in ids])
@@ -43,5 +39,5 @@ def iter_training_pictures(classifier: Classifier, ids: Collection[str]) -> Iter
                 for name, digest, picture in zip(
                     dataset.ids, dataset.digests, iter_pictures(dataset), strict=True
                 ):
-                    if digest in digests:
+                    if digest in classifier.fingerprints:
                         yield name, picture

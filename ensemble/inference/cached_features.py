@@ -39,4 +39,4 @@ def compute_cached_outputs(
         features = models.compute_features(models.colorize_dataset(dataset, rows), device)
         store.write_shard([dataset.digests[row] for row in rows], features.flatten(1, 2).numpy())
     features = as_tensor(store.read_features(dataset.digests)).view(-1, len(loaded), *shape)
-    return models.classify_features(features, channel_count, heads, device)
+    return models.classify_features(features, channel_count, heads)

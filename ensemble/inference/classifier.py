@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -15,11 +15,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from ensemble.arrays import Floats, Ints
 from ensemble.artifacts.bundle import BundleManifest
-from ensemble.artifacts.fingerprints import encode_descriptors
+from ensemble.artifacts.fingerprints import encode_descriptors, read_training_fingerprints
 from ensemble.artifacts.member_names import parse_member_name
-from ensemble.artifacts.paths import BUNDLE_FILE, ENSEMBLE_FILE
-from ensemble.artifacts.run_record import find_pending_update, read_run_record
+from ensemble.artifacts.paths import BUNDLE_FILE, ENSEMBLE_FILE, SAMPLES_FILE
+from ensemble.artifacts.run_record import read_run_record
 from ensemble.artifacts.schema import Member, TestScore, read_ensemble
+from ensemble.artifacts.snapshot import read_snapshot
 from ensemble.inference.cached_features import compute_cached_outputs
 from ensemble.inference.new_data import list_new_samples, stage_samples
 from ensemble.inference.predictions import Predictions
@@ -42,7 +43,8 @@ from tasks.discovery.containers.staging import stage_containers
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import Manifest
 from tasks.formats.encoding import get_outside_range_mask
-from tasks.inference.fold_models import FoldModels
+from tasks.inference.fold_models import FoldModels, read_verified_arrays
+from tasks.io.parquet import read_parquet
 from tasks.models.network import Network
 from tasks.plugins import load_plugins
 from tasks.runtime.errors import InputError
@@ -59,8 +61,12 @@ class Classifier:
 
     def __init__(self, directory: Path, device: torch.device) -> None:
         load_plugins()
-        self.directory = directory = find_pending_update(directory) or directory
+        self.directory = directory
         self.device = device
+        read_snapshot(directory, self._read_files)
+
+    def _read_files(self, directory: Path) -> None:
+        """Read all that is needed from `directory`, so that a later update of the run has no effect."""
         if (manifest_path := directory / BUNDLE_FILE).exists():
             BundleManifest.read(manifest_path)  # Raises InputError for a newer format.
         self.record = read_run_record(directory)
@@ -77,11 +83,17 @@ class Classifier:
         self.members: dict[str, dict[str, Member]] = defaultdict(dict)  # By candidate and head.
         self.models: dict[str, FoldModels] = {}
         frozen_networks: dict[Hashable, Network] = {}
+        read_frozen_weights = cache(read_verified_arrays)
         for member in self.ensemble.members:
             name, head, *_ = parse_member_name(member.name)
             if name not in self.models and name and Path(name).name == name:
                 self.models[name] = FoldModels(
-                    directory, name, self.record.folds, len(self.record.classes), frozen_networks
+                    directory,
+                    name,
+                    self.record.folds,
+                    len(self.record.classes),
+                    frozen_networks,
+                    read_frozen_weights,
                 )
             if name not in self.models or head not in self.models[name].candidate.recipe.heads:
                 raise InputError(
@@ -93,6 +105,11 @@ class Classifier:
             name: sum(member.weight for member in members.values()) for name, members in self.members.items()
         }
         self.shapes = {models.candidate.recipe.shape for models in self.models.values()}
+        self.fingerprints = read_training_fingerprints(directory)
+        samples_path = directory / SAMPLES_FILE  # A bundle holds no names.
+        self.training_samples = (
+            read_parquet(samples_path, ["sample", "label"]) if samples_path.exists() else None
+        )
 
     @property
     def classes_(self) -> NDArray[np.str_]:
@@ -215,6 +232,7 @@ class Classifier:
             if references := self._references.get(name):
                 embeddings: list[Floats] = [values.numpy() for values in outputs.embeddings]
                 ood_scores, neighbor_rows = score_novelty(references, embeddings)
+        torch.cuda.empty_cache()  # Returns the memory of the batches to other processes.
         outside_range = np.zeros(len(dataset.ids), bool)
         if dataset.stacks:  # Test data is not decoded in advance, and its outputs have no such column.
             outside_range = get_outside_range_mask(self.record.encoding, dataset.stacks[max(self.shapes)])
@@ -246,7 +264,7 @@ class Classifier:
             return self.models[name].candidate.recipe.frozen, self.candidate_weights[name]
 
         for name in sorted(self.models, key=get_preference, reverse=True):
-            references = self.models[name].read_references()
+            references = self.models[name].references
             if references and all(len(arrays["rows"]) > NEIGHBOR_COUNT for arrays in references):
                 return {name: [ReferenceSet(**cast(dict[str, Any], arrays)) for arrays in references]}
         return {}

@@ -1,10 +1,10 @@
 """Loading the fold models of one candidate and applying them to new samples."""
 
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy, deepcopy
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from tasks.colorizations.builtin import COLORIZATIONS, colorize_dataset
 from tasks.data.dataset import Dataset
 from tasks.formats.encoding import Encoding
 from tasks.heads import VOTING_HEADS, compute_head_logits
+from tasks.inference.batches import CPU, get_device, map_batches
 from tasks.inference.conv_bn_fusion import find_fusable_pairs, fuse_batch_norms
 from tasks.kernel_heads import HeadParameters
 from tasks.models.checkpoint import (
@@ -33,12 +34,11 @@ from tasks.models.weight_init import SkipWeightInit
 from tasks.plugins import check_registered
 from tasks.pretrained import Weights
 from tasks.recipe import BACKBONE_FIELDS
-from tasks.runtime.device import as_tensor, map_in_threads, use_full_precision
+from tasks.runtime.device import as_tensor, map_in_threads
 from tasks.runtime.errors import InputError
-from tasks.runtime.resources import get_core_count
 
-_MIN_BATCH_SIZE = 8  # With smaller batches, reading the weights dominates the time.
 _HEAD_BATCH_SIZE = 512
+_BUILD_LOCK = threading.Lock()  # Building the models releases the arrays that a second thread would read.
 
 
 class LoadedModel(NamedTuple):
@@ -62,6 +62,11 @@ class Outputs(NamedTuple):
     embeddings: list[Tensor]  # For each network: (samples, dimensions).
 
 
+def read_verified_arrays(path: Path) -> Weights:
+    read_candidate(path)
+    return read_checkpoint(path)
+
+
 class FoldModels:
     def __init__(
         self,
@@ -70,60 +75,65 @@ class FoldModels:
         folds: Sequence[int],
         class_count: int,
         frozen_networks: dict[Hashable, Network] | None = None,
+        read_frozen_weights: Callable[[Path], Weights] = read_verified_arrays,
     ) -> None:
-        """Verify the weights files. They are loaded once, on first use.
+        """Verify and read the weights files, which may change afterwards. Networks are built on first use.
 
-        Candidates with the same `frozen_networks` share one copy of a frozen backbone.
+        Candidates with the same `frozen_networks` and a caching `read_frozen_weights` share one copy of a
+        frozen backbone.
         """
+        self.class_count = class_count
         self._frozen_networks = {} if frozen_networks is None else frozen_networks
         self.weights_paths = [get_trial_weights_path(directory, name, fold) for fold in folds]
         for path in self.weights_paths:
             self.candidate = read_candidate(path)
             check_registered(self.candidate, path)
-        self._trial_paths = list(self.weights_paths)
+        recipe = self.candidate.recipe
+        self.references = _read_references(self.weights_paths, recipe.frozen)
+        if recipe.refit:
+            refit_path = get_refit_weights_path(directory, name)
+            self.weights_paths.append(refit_path)
+            self._arrays = {refit_path: read_verified_arrays(refit_path)}
+        else:
+            self._arrays = {path: read_checkpoint(path) for path in self.weights_paths}
         self.frozen_weights_path = (
-            get_frozen_weights_path(directory, self.candidate) if self.candidate.recipe.frozen else None
+            get_frozen_weights_path(directory, self.candidate) if recipe.frozen else None
         )
-        if self.frozen_weights_path:
-            read_candidate(self.frozen_weights_path)
-        self._model_paths = list(self.weights_paths)
-        if self.candidate.recipe.refit:
-            self._model_paths = [get_refit_weights_path(directory, name)]
-            self.weights_paths += self._model_paths
-            read_candidate(self._model_paths[0])
-        self.class_count = class_count
+        self._frozen_weights = (
+            read_frozen_weights(self.frozen_weights_path) if self.frozen_weights_path else None
+        )
         self._models: list[LoadedModel] = []
 
     def load_models(self, channel_count: int) -> list[LoadedModel]:
-        """Return the models, loading them if necessary. `channel_count` is that of the colorized input."""
-        if not self._models:
-            # The worker thread restricts PyTorch to one core.
-            (self._models,) = map_in_threads(self._read_networks, [channel_count])
+        """Return the models, which stay on the host. `channel_count` is that of the colorized input."""
+        with _BUILD_LOCK:
+            if not self._models:
+                # The worker thread restricts PyTorch to one core.
+                (self._models,) = map_in_threads(self._build_models, [channel_count])
+                self._arrays = {}
+                self._frozen_weights = None
         return self._models
 
-    def _read_networks(self, channel_count: int) -> list[LoadedModel]:
+    def _build_models(self, channel_count: int) -> list[LoadedModel]:
         recipe = self.candidate.recipe
         if self.frozen_weights_path:
             colorization = COLORIZATIONS[self.candidate.colorization]
             layers = recipe.model_dump_json(include=set(BACKBONE_FIELDS))
             key = self.frozen_weights_path, layers, colorization.show, channel_count
             if key not in self._frozen_networks:
-                network, pairs = self._build_network(channel_count, read_checkpoint(self.frozen_weights_path))
+                network, pairs = self._build_network(channel_count, self._frozen_weights)
                 fuse_batch_norms(network.trunk, pairs)
                 self._frozen_networks[key] = network
             network = copy(self._frozen_networks[key])
             network.recipe = recipe
             network.colorization = colorization
-            return [
-                LoadedModel(
-                    network, [_read_state_and_heads(path, recipe.heads)[1] for path in self._model_paths]
-                )
-            ]
+            fold_parameters = [_split_arrays(*item, recipe.heads)[1] for item in self._arrays.items()]
+            return [LoadedModel(network, fold_parameters)]
         template, pairs = self._build_network(channel_count, None)
+        networks = [*(deepcopy(template) for _ in range(len(self._arrays) - 1)), template]
         models = []
-        for path in self._model_paths:
-            network = template if path == self._model_paths[-1] else deepcopy(template)
-            state, head_parameters = _read_state_and_heads(path, recipe.heads)
+        for network, (path, arrays) in zip(networks, self._arrays.items(), strict=True):
+            state, head_parameters = _split_arrays(path, arrays, recipe.heads)
             try:
                 network.load_state_dict(state)
             except RuntimeError as error:
@@ -157,15 +167,6 @@ class FoldModels:
         stacks = np.zeros((1, encoding.channels, 16, 16), np.uint8)
         return int(colorize_dataset(self.candidate.colorization, stacks, encoding).shape[1])
 
-    def read_references(self) -> list[Weights]:
-        """Return the stored reference arrays of each network. Those of format 1 have none."""
-        references = [read_prefixed_arrays(path, REFERENCE) for path in self._trial_paths]
-        if not all(references):
-            return []
-        if not self.frozen_weights_path:
-            return references
-        return [{name: np.concatenate([arrays[name] for arrays in references]) for name in references[0]}]
-
     def compute_network_checksum(self, channel_count: int) -> int:
         """Return a checksum of the networks' weights, which an update of the run does not change."""
         checksum = 0
@@ -177,12 +178,12 @@ class FoldModels:
     def compute_features(self, channels: NDArray[np.generic], device: torch.device) -> Tensor:
         """Return (samples, networks, orientations, views, features)."""
         pixels = as_tensor(channels)
-        results = self._map_batches(
-            lambda model, batch: model.network.compute_tta_features(pixels[batch].to(device)).cpu(),
-            pixels.shape,
-            device,
-        )
-        return torch.stack(list(map(torch.cat, results)), 1)
+
+        def compute_batch(_: int, network: Network, rows: slice) -> Tensor:
+            return network.compute_tta_features(pixels[rows].to(get_device(network))).cpu()
+
+        networks = [network for network, _ in self.load_models(channels.shape[1])]
+        return torch.stack(list(map(torch.cat, map_batches(compute_batch, networks, len(pixels), device))), 1)
 
     def compute_outputs(
         self,
@@ -193,58 +194,35 @@ class FoldModels:
     ) -> Outputs:
         """Return the outputs for colorized samples."""
         pixels = as_tensor(channels)
+        models = self.load_models(channels.shape[1])
 
-        def compute_batch(model: LoadedModel, batch: slice) -> tuple[Tensor, Tensor]:
-            return _apply_heads(model, heads, model.network.compute_tta_features(pixels[batch].to(device)))
+        def compute_batch(index: int, network: Network, rows: slice) -> tuple[Tensor, Tensor]:
+            features = network.compute_tta_features(pixels[rows].to(get_device(network)))
+            return _apply_heads(models[index], heads, features.cpu())
 
-        return _join_outputs(heads, self._map_batches(compute_batch, channels.shape, device, on_progress))
+        networks = [network for network, _ in models]
+        return _join_outputs(heads, map_batches(compute_batch, networks, len(pixels), device, on_progress))
 
-    def classify_features(
-        self, features: Tensor, channel_count: int, heads: Sequence[str], device: torch.device
-    ) -> Outputs:
+    def classify_features(self, features: Tensor, channel_count: int, heads: Sequence[str]) -> Outputs:
         """Return the outputs for a result of `compute_features`."""
-        networks = [network for network, _ in self.load_models(channel_count)]
-
-        def compute_batch(model: LoadedModel, batch: slice) -> tuple[Tensor, Tensor]:
-            return _apply_heads(model, heads, features[batch, networks.index(model.network)].to(device))
-
-        shape = len(features), channel_count
-        return _join_outputs(heads, self._map_batches(compute_batch, shape, device, has_features=True))
-
-    @use_full_precision()
-    def _map_batches[T](
-        self,
-        function: Callable[[LoadedModel, slice], T],
-        shape: Sequence[int],
-        device: torch.device,
-        on_progress: Callable[[float], None] = lambda _: None,
-        *,
-        has_features: bool = False,
-    ) -> list[list[T]]:
-        """Return `function`, without gradients, for each model and batch of channels that have `shape`.
-
-        `on_progress` is called after each batch with that batch's fraction of the total work.
-        """
-        sample_count, channel_count, *_ = shape
         models = self.load_models(channel_count)
-        for network, _ in models:
-            network.to(device)
-        on_cpu = device.type == "cpu"
-        batch_size = _HEAD_BATCH_SIZE if has_features else models[0].network.get_batch_size(device)
-        if on_cpu:
-            batch_size = min(batch_size, max(_MIN_BATCH_SIZE, -(-sample_count // get_core_count())))
-        batches = [slice(start, start + batch_size) for start in range(0, sample_count, batch_size)]
 
-        def run_job(job: tuple[LoadedModel, slice]) -> T:
-            with torch.no_grad():
-                return function(*job)
+        def compute_batch(index: int, _: Network, rows: slice) -> tuple[Tensor, Tensor]:
+            return _apply_heads(models[index], heads, features[rows, index])
 
-        jobs = list(product(models, batches))
-        results = []
-        for result in map_in_threads(run_job, jobs) if on_cpu else map(run_job, jobs):
-            results.append(result)
-            on_progress(1 / len(jobs))
-        return [results[start : start + len(batches)] for start in range(0, len(results), len(batches))]
+        networks = [network for network, _ in models]
+        results = map_batches(compute_batch, networks, len(features), CPU, batch_size=_HEAD_BATCH_SIZE)
+        return _join_outputs(heads, results)
+
+
+def _read_references(trial_paths: Sequence[Path], is_frozen: bool) -> list[Weights]:
+    """Return the stored reference arrays of each network. Those of format 1 have none."""
+    references = [read_prefixed_arrays(path, REFERENCE) for path in trial_paths]
+    if not all(references):
+        return []
+    if not is_frozen:
+        return references
+    return [{name: np.concatenate([arrays[name] for arrays in references]) for name in references[0]}]
 
 
 def _apply_heads(model: LoadedModel, heads: Sequence[str], features: Tensor) -> tuple[Tensor, Tensor]:
@@ -259,12 +237,12 @@ def _join_outputs(heads: Sequence[str], results: list[list[tuple[Tensor, Tensor]
     return Outputs(dict(zip(heads, logits, strict=True)), embeddings)
 
 
-def _read_state_and_heads(
-    path: Path, heads: Sequence[str]
+def _split_arrays(
+    path: Path, arrays: Weights, heads: Sequence[str]
 ) -> tuple[dict[str, Tensor], dict[str, HeadParameters]]:
     """Return the network's state dict and each closed-form head's parameters, stored as `head/name`."""
     tensors_by_head: dict[str, HeadParameters] = defaultdict(dict)
-    for key, array in read_checkpoint(path).items():
+    for key, array in arrays.items():
         head, name = key.split("/", 1) if "/" in key else ("", key)
         tensors_by_head[head][name] = as_tensor(array)
     expected = {*heads, *(VOTING_HEADS if "vote" in heads else ())} - {"linear", "vote"}

@@ -4,6 +4,7 @@ Gradients are cheaper, but those of a transformer miss most planted cues.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, interpolate, one_hot
 
-from tasks.inference.fold_models import FoldModels
+from tasks.inference.batches import copy_to_device, run_with_cpu_fallback
+from tasks.inference.fold_models import FoldModels, LoadedModel
 from tasks.kernel_heads import KERNEL_HEADS
 from tasks.models.network import Network
 from tasks.models.pooling import pool_depths
@@ -38,7 +40,17 @@ def compute_saliency(
     `head_weights` multiply each head's logits. One fold model, orientation and view is occluded.
     """
     model = models.load_models(channels.shape[1])[0]
-    network = model.network.to(device)
+    return run_with_cpu_fallback(partial(_compute_maps, model, channels, head_weights, targets), device)
+
+
+def _compute_maps(
+    model: LoadedModel,
+    channels: NDArray[np.generic],
+    head_weights: Mapping[str, float],
+    targets: NDArray[np.int64],
+    device: torch.device,
+) -> NDArray[np.float32]:
+    network = copy_to_device(model.network, device)
     windows = _create_windows().to(device)
     # Pooling the feature maps again takes no forward pass, but does not change a class token.
     reads_maps = any(
@@ -58,8 +70,8 @@ def compute_saliency(
         return features
 
     @torch.no_grad()
-    def compute_maps(rows: Tensor) -> Tensor:
-        features = torch.cat(list(map(compute_features, as_tensor(channels)[rows].to(device).split(1))))
+    def compute_batch(rows: Tensor) -> Tensor:
+        features = torch.cat(list(map(compute_features, as_tensor(channels)[rows].to(device).split(1)))).cpu()
         logits = torch.stack(
             [weight * model.compute_logits(head, features) for head, weight in head_weights.items()]
         )
@@ -72,7 +84,7 @@ def compute_saliency(
         return maps
 
     batches = torch.arange(len(channels)).split(_BATCH_SIZE)
-    maps = torch.cat(list(map_in_threads(compute_maps, batches, None if device.type == "cpu" else 1)))
+    maps = torch.cat(list(map_in_threads(compute_batch, batches, None if device.type == "cpu" else 1)))
     return interpolate(maps, channels.shape[-1], mode="bilinear")[:, 0].numpy()
 
 

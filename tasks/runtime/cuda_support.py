@@ -13,7 +13,8 @@ _INSTALL_PAGE = "https://pytorch.org/get-started/locally"
 _MINIMUM_DRIVERS = {"12": 525, "13": 580}  # By CUDA major version.
 # Only PyTorch's allocator raises OutOfMemoryError. A context, cuBLAS and cuDNN allocate their own memory.
 _FULL_GPU_MESSAGES = re.compile(
-    r"out of memory|busy or unavailable|_STATUS_(\w*ALLOC\w*|NOT_INITIALIZED|INTERNAL_ERROR)|unable to find an engine"
+    r"out of memory|busy or unavailable|unable to find an engine"
+    r"|_STATUS_(\w*ALLOC|NOT_INITIALIZED|INTERNAL_ERROR)"
 )
 
 

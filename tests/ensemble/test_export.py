@@ -90,7 +90,7 @@ def test_nothing_but_a_bundle_is_replaced(command, run, tmp_path):
 def test_a_failed_export_leaves_the_earlier_bundle(command, run, tmp_path):
     export_bundle(run, tmp_path / "bundle")
     before = read_files(tmp_path)
-    with patch("shutil.copyfile", side_effect=OSError("No space left on device")):
+    with patch("os.fsync", side_effect=OSError("No space left on device")):
         assert command("ensemble.export", run, "--out", tmp_path / "bundle").returncode == 2
     assert read_files(tmp_path) == before
 

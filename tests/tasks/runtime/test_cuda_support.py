@@ -67,7 +67,7 @@ def test_a_failed_deferred_call_is_reported_and_the_cpu_is_used(install_gpus, mo
     install_gpus((8, 0))
     monkeypatch.setattr("torch.cuda.init", initialize)
     assert get_default_device().type == "cpu"
-    with pytest.raises(InputError, match="device < num_gpus INTERNAL ASSERT FAILED. Check that CUDA_VISIBLE"):
+    with pytest.raises(InputError, match=r"num_gpus INTERNAL ASSERT FAILED\. Check that CUDA_VISIBLE"):
         parse_device("cuda")
 
 
