@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from tasks.backbone_names import SHORT_NAMES
 from tasks.colorizations.builtin import BUILTIN_COLORIZATIONS, COLORIZATIONS, Colorization
-from tasks.heads import BUILTIN_CLOSED_FORMS, CLOSED_FORMS, CUSTOM_HEADS, CustomHead, list_head_names
-from tasks.kernel_heads import HeadParameters
+from tasks.heads.base import HeadParameters
+from tasks.heads.registry import BUILTIN_HEADS, HEADS, CustomHead
 from tasks.pretrained import CUSTOM_BACKBONES, is_known_backbone
 from tasks.recipe import Candidate
 from tasks.runtime.errors import InputError
@@ -31,10 +31,9 @@ _TABLES: Plugins = {
     "colorizations": COLORIZATIONS,
     "backbones": CUSTOM_BACKBONES,
     "short names": SHORT_NAMES,
-    "heads": CUSTOM_HEADS,
-    "closed forms": CLOSED_FORMS,
+    "heads": HEADS,
 }
-_BUILTIN_NAMES = {"colorizations": BUILTIN_COLORIZATIONS, "closed forms": BUILTIN_CLOSED_FORMS}
+_BUILTIN_NAMES = {"colorizations": BUILTIN_COLORIZATIONS, "heads": BUILTIN_HEADS}
 
 
 def register_colorization(name: str, colorize: Callable[[Tensor], Tensor], *, ordered: bool = True) -> None:
@@ -62,9 +61,9 @@ def register_head(
     `fit` takes features (samples, features), labels (samples,) and weights (classes,), and returns named
     tensors. `predict` takes those and features, and returns logits (samples, classes).
     """
-    is_builtin = name in list_head_names() and name not in CUSTOM_HEADS
+    is_builtin = name in BUILTIN_HEADS
     _check_name("head", name, is_taken=is_builtin or name == "reference" or name.endswith("_features"))
-    CUSTOM_HEADS[name] = CustomHead(fit, predict)
+    HEADS[name] = CustomHead(fit, predict)
 
 
 def _check_name(kind: str, name: str, *, is_taken: bool) -> None:
@@ -131,7 +130,7 @@ def check_registered(candidate: Candidate, path: Path) -> None:
     is_known = {
         f"the colorization {candidate.colorization!r}": candidate.colorization in COLORIZATIONS,
         f"the backbone {candidate.backbone!r}": is_known_backbone(candidate.backbone),
-    } | {f"the head {head!r}": head in list_head_names() for head in candidate.recipe.heads}
+    } | {f"the head {head!r}": head in HEADS for head in candidate.recipe.heads}
     if missing := [description for description, value in is_known.items() if not value]:
         raise InputError(
             f"{path} uses {' and '.join(missing)}, which this installation lacks. Install the plug-in, or "

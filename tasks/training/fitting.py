@@ -1,24 +1,21 @@
 """Fitting a trial's heads on features, and evaluating them on its held-out fold."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tasks.heads import compute_head_logits, fit_heads
-from tasks.kernel_heads import LEAVE_OUT_LOGITS, HeadParameters
+from tasks.heads.base import CHUNK_SIZE, NO_FOLD, Fit, FitProblem, FitResult, HeadParameters
+from tasks.heads.registry import compute_head_logits, solve_problem
 from tasks.models.checkpoint import serialize_checkpoint
 from tasks.models.network import Network
-from tasks.models.reference import compute_embeddings, create_reference
+from tasks.models.reference import MAX_REFERENCE_COUNT, compute_embeddings, create_reference
 from tasks.pretrained import Weights
 from tasks.recipe import Candidate
-from tasks.runtime.device import as_tensor, map_in_threads
+from tasks.runtime.device import as_tensor
 from tasks.runtime.heartbeat import Heartbeat
 from tasks.training.trial import HeadLogits, Split, Trial
-
-_NO_FOLD = -1  # Holds out no sample.
 
 
 def compute_class_weights(labels: Tensor, class_count: int, balance: float) -> Tensor:
@@ -28,7 +25,7 @@ def compute_class_weights(labels: Tensor, class_count: int, balance: float) -> T
 
 
 def require_finite(*tensors: Tensor) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
+    if not all(chunk.isfinite().all() for tensor in tensors for chunk in tensor.split(CHUNK_SIZE)):
         raise FloatingPointError("training diverged to NaN; lower the recipe's rate or head_rate")
 
 
@@ -65,43 +62,57 @@ def fit_frozen_trials(
 ) -> list[Trial]:
     """Return one trial for each of `folds`. features: (samples, orientations, views, features)."""
     recipe = candidate.recipe
+    require_finite(features)
+    labels = as_tensor(split.labels)
     units = as_tensor(split.units)
+    sample_folds = as_tensor(split.folds)
+    fits = [
+        Fit(
+            fold,
+            compute_class_weights(labels[sample_folds != fold], split.class_count, recipe.balance),
+            candidate.get_trial_seed(fold),
+        )
+        for fold in ([NO_FOLD, *folds] if recipe.refit else folds)
+    ]
+    class_weights = compute_class_weights(labels, split.class_count, recipe.balance)
+    problem = FitProblem(
+        features,
+        network.feature_blocks,
+        labels,
+        class_weights,
+        sample_folds,
+        fits,
+        units,
+        thread_count,
+        heartbeat,
+    )
+    results = dict(zip([fit.fold for fit in fits], solve_problem(recipe.heads, problem), strict=True))
+    refitted = results.get(NO_FOLD, FitResult({}, {}))
 
-    def fit_fold(fold: int) -> Trial:
-        train_indices, validation_indices = split_indices(split, fold)
-        labels = as_tensor(split.labels)[train_indices]
-        class_weights = compute_class_weights(labels, split.class_count, recipe.balance)
-        seed = candidate.get_trial_seed(fold)
-        if fold == _NO_FOLD:
-            parameters = fit_heads(network, features, labels, class_weights, seed, units)
-            logits = {
-                head: parameters[head].pop(LEAVE_OUT_LOGITS).numpy()
-                for head in recipe.heads
-                if LEAVE_OUT_LOGITS in parameters.get(head, ())
-            }
-            return Trial(fold, logits, serialize_checkpoint(candidate, flatten_parameters(parameters)))
-        parameters = fit_heads(network, features[train_indices], labels, class_weights, seed)
-        validation_features = features[validation_indices]
-        reference = create_reference(compute_embeddings(validation_features), validation_indices, units)
+    def create_trial(fold: int) -> Trial:
+        parameters, logits = results[fold]
+        _, rows = split_indices(split, fold)
+        for head in recipe.heads:
+            if head not in logits:
+                logits[head] = torch.cat(
+                    [
+                        compute_head_logits(head, network, parameters, features[chunk])
+                        for chunk in rows.split(CHUNK_SIZE)
+                    ]
+                )
+        require_finite(*logits.values())
+        reference = create_reference(compute_embeddings(features[rows[:MAX_REFERENCE_COUNT]]), rows, units)
         # With `refit`, prediction uses only the heads that were fitted on all folds.
         stored = flatten_parameters(reference if recipe.refit else parameters | reference)
-        logits = compute_trial_logits(network, parameters, validation_features)
-        return Trial(fold, logits, serialize_checkpoint(candidate, stored))
-
-    trials = []
-    for trial in map_in_threads(fit_fold, [_NO_FOLD] * recipe.refit + [*folds], thread_count):
-        heartbeat.record()
-        trials.append(trial)
-    if not recipe.refit:
-        return trials
-    refitted, *trials = trials
-    return [
-        replace(
-            trial,
-            refit_weights=refitted.weights if trial is trials[0] else None,
-            refit_logits={
-                head: logits[split.folds == trial.fold] for head, logits in refitted.logits.items()
-            },
+        refit_weights = None
+        if recipe.refit and fold == folds[0]:
+            refit_weights = serialize_checkpoint(candidate, flatten_parameters(refitted.parameters))
+        return Trial(
+            fold,
+            {head: logits[head].numpy() for head in recipe.heads},
+            serialize_checkpoint(candidate, stored),
+            refit_weights,
+            {head: values[rows].numpy() for head, values in refitted.logits.items()},
         )
-        for trial in trials
-    ]
+
+    return problem.map_items(create_trial, folds)

@@ -4,7 +4,8 @@ import torch
 from scipy.special import expit
 from sklearn.linear_model import RidgeCV
 
-from tasks.heads import compute_head_logits, count_head_votes, fit_head, ridge, solve_least_squares
+from tasks.heads import compute_head_logits
+from tasks.heads.closed_form import count_head_votes, fit_head, ridge, solve_least_squares
 
 
 def create_features_and_labels(sample_count, feature_count, class_count, rank=None):

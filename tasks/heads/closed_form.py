@@ -1,27 +1,26 @@
-"""Heads, which map a trial's features to logits.
+"""Least-squares heads, which are fitted once for each orientation.
 
-`linear` is trained with the network. The others are fitted in closed form on the training folds, once
-for each orientation. `elm`, `rvfl`, `snn` and `vote` are those of ROENet (Zhu, Wang and Zhang, 2022).
-The kernel heads are in `tasks.kernel_heads`.
+`elm`, `rvfl`, `snn` and `vote` are those of ROENet (Zhu, Wang and Zhang, 2022).
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from tasks.kernel_heads import (
-    KERNEL_HEADS,
+from tasks.heads.base import (
+    FLOPS_PER_SECOND,
+    Fit,
+    FitProblem,
+    FitResult,
+    HeadFamily,
     HeadParameters,
-    compute_kernel_logits,
-    fit_kernel_heads,
-    flatten_features,
+    ParameterGroups,
 )
 from tasks.models.network import Network
-from tasks.runtime.errors import InputError
 
 HIDDEN_UNIT_COUNT = 400
 VOTING_HEADS = ("elm", "rvfl", "snn")
@@ -84,33 +83,45 @@ CLOSED_FORMS = {
     # A large constant needs only a small weight, so the intercept is almost unpenalized.
     "ridge": ClosedForm(direct=True, bias=100, solve=ridge),
 }
-BUILTIN_CLOSED_FORMS = tuple(CLOSED_FORMS)
 
 
-@dataclass(frozen=True)
-class CustomHead:
-    """The functions of `tasks.plugins.register_head`."""
+class ClosedFormHeads(HeadFamily):
+    def fit(self, names: Sequence[str], problem: FitProblem) -> list[FitResult]:
+        forms = self._list_forms(names)
 
-    fit: Callable[[Tensor, Tensor, Tensor], HeadParameters]
-    predict: Callable[[HeadParameters, Tensor], Tensor]
+        def fit_once(fit: Fit) -> FitResult:
+            features, labels = problem.select_training_data(fit)
+            generator = torch.Generator().manual_seed(fit.seed)
+            return FitResult(
+                {form: fit_head(form, features, labels, fit.class_weights, generator) for form in forms}, {}
+            )
 
+        return problem.map_items(fit_once, problem.fits)
 
-CUSTOM_HEADS: dict[str, CustomHead] = {}
+    def predict(self, name: str, network: Network, parameters: ParameterGroups, features: Tensor) -> Tensor:
+        if name == "vote":
+            return count_head_votes(
+                torch.stack([self.predict(voter, network, parameters, features) for voter in VOTING_HEADS])
+            )
+        design = CLOSED_FORMS[name].build_design_matrix(parameters[name], features.cpu())
+        return (design @ parameters[name]["output"]).mean(0).float()
 
+    def list_parameter_groups(self, name: str) -> list[str]:
+        return list(VOTING_HEADS) if name == "vote" else [name]
 
-def list_head_names() -> list[str]:
-    return ["linear", *CLOSED_FORMS, "vote", *KERNEL_HEADS, *CUSTOM_HEADS]
+    def estimate_seconds(
+        self, names: Sequence[str], sample_count: int, feature_count: int, fold_count: int
+    ) -> float:
+        flops = 0
+        for name in self._list_forms(names):
+            form = CLOSED_FORMS[name]
+            rank, length = sorted([sample_count, form.hidden + (feature_count if form.direct else 0)])
+            flops += fold_count * rank**2 * (8 * length + 20 * rank)  # Products and a float64 decomposition.
+        return flops / FLOPS_PER_SECOND
 
-
-def check_heads(heads: Iterable[str]) -> None:
-    if unknown := [head for head in heads if head not in list_head_names()]:
-        raise InputError(f"Unknown head {unknown[0]!r} in heads. Choose from {', '.join(list_head_names())}.")
-
-
-def list_closed_forms(heads: Iterable[str]) -> list[str]:
-    """Return the names of the closed-form heads that must be fitted to evaluate `heads`."""
-    required = {form for head in heads for form in (VOTING_HEADS if head == "vote" else [head])}
-    return [form for form in CLOSED_FORMS if form in required]
+    def _list_forms(self, names: Sequence[str]) -> list[str]:
+        required = {form for name in names for form in self.list_parameter_groups(name)}
+        return [form for form in CLOSED_FORMS if form in required]
 
 
 def fit_head(
@@ -145,73 +156,6 @@ def fit_head(
     return parameters | {"output": torch.stack(outputs)}
 
 
-def fit_heads(
-    network: Network,
-    features: Tensor,
-    labels: Tensor,
-    class_weights: Tensor,
-    seed: int,
-    units: Tensor | None = None,
-) -> dict[str, HeadParameters]:
-    """Return the parameters of every closed-form head in the recipe. `units` is for `fit_kernel_heads`."""
-    heads = network.recipe.heads
-    generator = torch.Generator().manual_seed(seed)
-    parameters = {
-        form: fit_head(form, features, labels, class_weights, generator) for form in list_closed_forms(heads)
-    }
-    for name in CUSTOM_HEADS.keys() & heads:
-        fitted = CUSTOM_HEADS[name].fit(
-            flatten_features(features).clone(), labels.clone(), class_weights.clone()
-        )
-        parameters[name] = {key: torch.as_tensor(value).detach() for key, value in fitted.items()}
-    return parameters | fit_kernel_heads(
-        heads, features, network.feature_blocks, labels, class_weights, units
-    )
-
-
-@torch.no_grad()
-def compute_head_logits(
-    head: str, network: Network, head_parameters: dict[str, HeadParameters], features: Tensor
-) -> Tensor:
-    """Return logits (samples, classes), averaged over orientations and views.
-
-    features: (samples, orientations, views, features).
-    """
-    if head == "linear":
-        orientations = torch.arange(features.shape[1], device=features.device)[:, None].expand(
-            features.shape[:3]
-        )
-        log_probs = network.compute_logits(features.flatten(0, 2), orientations.flatten()).log_softmax(1)
-        pass_count = features.shape[1] * features.shape[2]
-        return log_probs.view(-1, pass_count, network.class_count).logsumexp(1).cpu() - math.log(pass_count)
-    if head in KERNEL_HEADS:
-        return compute_kernel_logits(head, head_parameters, features.cpu())
-    if head in CUSTOM_HEADS:
-        return (
-            CUSTOM_HEADS[head]
-            .predict(head_parameters[head], flatten_features(features.cpu()).clone())
-            .float()
-        )
-    if head == "vote":
-        return count_head_votes(
-            torch.stack(
-                [compute_head_logits(voter, network, head_parameters, features) for voter in VOTING_HEADS]
-            )
-        )
-    design = CLOSED_FORMS[head].build_design_matrix(head_parameters[head], features.cpu())
-    return (design @ head_parameters[head]["output"]).mean(0).float()
-
-
 def count_head_votes(outputs: Tensor) -> Tensor:
     """Return the votes per class for `outputs` (voters, samples, classes). Summed outputs break ties."""
     return one_hot(outputs.argmax(2), outputs.shape[2]).sum(0) + outputs.sum(0).softmax(1) / 2
-
-
-def estimate_fit_seconds(
-    heads: Iterable[str], sample_count: int, feature_count: int, fold_count: int
-) -> float:
-    """Return the duration of all fits of a frozen candidate with `refit`, on one AVX2 core."""
-    support_count = min(sample_count, 2048)
-    head_count = len(list(heads))
-    flops = 2 * sample_count * support_count * (feature_count + head_count * support_count)
-    return (flops + head_count * (fold_count + 1) * support_count**3) / 5e10

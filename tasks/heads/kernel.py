@@ -1,0 +1,130 @@
+"""Kernel ridge regression on blocks of features.
+
+Heads on the same feature subset share one standardization and one set of support vectors. Folds share them
+too: the standardization reads no label. The constants were selected by cross-validation on the training
+splits of the benchmark suite.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tasks.heads.base import (
+    CHUNK_SIZE,
+    FitProblem,
+    FitResult,
+    HeadFamily,
+    HeadParameters,
+    ParameterGroups,
+    flatten_features,
+)
+from tasks.heads.kernel_solver import KernelSolver, compute_kernel, compute_squares, estimate_solver_seconds
+from tasks.models.network import Network
+from tasks.models.pooling import FeatureBlock, FeatureRole
+
+
+class FeatureSubset(NamedTuple):
+    roles: set[FeatureRole]
+    typical_fraction: float  # Of the features of `pooling = "depths"`, for estimates of time.
+
+
+_SUBSETS = {
+    "depth_features": FeatureSubset({"final", "depth"}, 0.72),
+    "final_features": FeatureSubset({"final"}, 0.12),
+    "outlier_features": FeatureSubset({"outlier"}, 0.28),
+}
+
+
+class KernelHead(NamedTuple):
+    subset: str
+    gamma: float  # Multiplies the mean squared difference of standardized features. 0 is a linear kernel.
+    penalty: float
+
+
+KERNEL_HEADS = {
+    "kernel_linear": KernelHead("depth_features", gamma=0, penalty=0.2),
+    "kernel_rbf": KernelHead("depth_features", gamma=0.2, penalty=0.03),
+    "kernel_final": KernelHead("final_features", gamma=0.3, penalty=0.06),
+    "kernel_outlier": KernelHead("outlier_features", gamma=0.2, penalty=0.05),
+    "probe": KernelHead("final_features", gamma=0, penalty=0.2),
+}
+
+
+class KernelHeads(HeadFamily):
+    def fit(self, names: Sequence[str], problem: FitProblem) -> list[FitResult]:
+        features = flatten_features(problem.features)
+        blocks = [*problem.blocks] * problem.features.shape[1]
+        mean, std = _compute_mean_and_std(features)
+        results = [FitResult({}, {}) for _ in problem.fits]
+
+        def fit_subset(subset: str) -> None:
+            columns, scale = _select_columns(std, blocks, _SUBSETS[subset].roles)
+            standardization = {"columns": columns, "mean": mean[columns], "scale": scale}
+            solver = KernelSolver(problem, features, partial(_standardize, standardization))
+            for name in names:
+                head = KERNEL_HEADS[name]
+                if head.subset != subset:
+                    continue
+                for result, solution in zip(results, solver.solve(head.gamma, head.penalty), strict=True):
+                    result.parameters[name] = {"coefficients": solution.coefficients}
+                    if solution.logits is not None:
+                        result.logits[name] = solution.logits
+            for result, fit in zip(results, problem.fits, strict=True):
+                result.parameters[subset] = standardization | {"support": solver.get_support(fit)}
+
+        for subset in dict.fromkeys(KERNEL_HEADS[name].subset for name in names):
+            fit_subset(subset)
+        return results
+
+    def predict(self, name: str, network: Network, parameters: ParameterGroups, features: Tensor) -> Tensor:
+        head = KERNEL_HEADS[name]
+        subset = parameters[head.subset]
+        inputs = _standardize(subset, flatten_features(features.cpu()))
+        support = subset["support"].float()
+        products = inputs @ support.T / support.shape[1]
+        kernel = compute_kernel(head.gamma, products, compute_squares(inputs), compute_squares(support))
+        return ((kernel.double() + 1) @ parameters[name]["coefficients"]).float()
+
+    def list_parameter_groups(self, name: str) -> list[str]:
+        return [name, KERNEL_HEADS[name].subset]
+
+    def estimate_seconds(
+        self, names: Sequence[str], sample_count: int, feature_count: int, fold_count: int
+    ) -> float:
+        return sum(
+            estimate_solver_seconds(
+                head_count, sample_count, _SUBSETS[subset].typical_fraction * feature_count, fold_count
+            )
+            for subset, head_count in Counter(KERNEL_HEADS[name].subset for name in names).items()
+        )
+
+
+def _compute_mean_and_std(features: Tensor) -> tuple[Tensor, Tensor]:
+    mean = features.mean(0)
+    squares = torch.zeros_like(mean)
+    for chunk in features.split(CHUNK_SIZE):
+        squares += (chunk - mean).square_().sum(0)
+    return mean, (squares / len(features)).sqrt()
+
+
+def _select_columns(
+    std: Tensor, blocks: Sequence[FeatureBlock], roles: set[FeatureRole]
+) -> tuple[Tensor, Tensor]:
+    """Return the columns with one of `roles`, and a scale under which each block has the same weight."""
+    block_columns = torch.arange(len(std)).split([block.width for block in blocks])
+    selected = [columns for columns, block in zip(block_columns, blocks, strict=True) if block.role in roles]
+    columns = torch.cat(selected)
+    mean_width = len(columns) / len(selected)
+    # The lower bound stops a feature that is almost constant from scaling to huge values.
+    scales = [
+        (std[block] + 0.1 * std[block].mean() + 1e-6) * (len(block) / mean_width) ** 0.5 for block in selected
+    ]
+    return columns, torch.cat(scales)
+
+
+def _standardize(subset: HeadParameters, features: Tensor) -> Tensor:
+    return features.index_select(1, subset["columns"]).sub_(subset["mean"]).div_(subset["scale"])
