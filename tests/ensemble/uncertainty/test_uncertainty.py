@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from scipy import stats
+from scipy.sparse import coo_array
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 from ensemble.uncertainty.conformal import compute_prediction_sets, summarize_label_probabilities
 from ensemble.uncertainty.out_of_distribution import ReferenceSet, score_novelty
-from ensemble.uncertainty.proportions import estimate_proportions
+from ensemble.uncertainty.proportions import _draw_rates, estimate_proportions
 
 
 @pytest.mark.parametrize("calibration_count", [300, 7000])
@@ -45,6 +47,21 @@ def test_intervals_of_proportions_cover_the_truth():
         )
         is_covered.append((low <= truth) & (truth <= high))
     assert 0.9 <= np.mean(is_covered) <= 0.995
+
+
+def test_drawn_confusion_rates_follow_the_dirichlet_distribution():
+    confusion = np.array([[6.0, 2, 0], [0, 3, 0], [0, 0, 0]])
+    matrix = _draw_rates(coo_array(confusion), 4000, np.random.default_rng(0)).tocoo()
+    draws = np.zeros((4000, 3, 3))
+    draws[matrix.row // 3, matrix.row % 3, matrix.col % 3] = matrix.data
+    for row, counts in enumerate(confusion):
+        expected = stats.dirichlet(counts + 1 / 3)
+        np.testing.assert_allclose(draws[:, row].mean(axis=0), expected.mean(), atol=0.02)
+        np.testing.assert_allclose(draws[:, row].var(axis=0), expected.var(), rtol=0.2)
+
+
+def test_the_work_of_a_draw_is_linear_in_the_class_count():
+    assert _draw_rates(coo_array(20 * np.eye(500)), 1, np.random.default_rng(0)).nnz <= 5 * 500
 
 
 def test_five_percent_of_new_groups_are_flagged_although_groups_are_tight():
