@@ -25,7 +25,7 @@ class Machine:
         self.home = disk / "home"
         self.init_process = psutil.Process(boot_process.pid).children()[0]
 
-    def run(self, script, *, check=True):
+    def run(self, script, *, check=True, timeout_seconds=600):
         """Run `script` and return its output, through a file, since a daemon would hold a pipe open."""
         nsenter = "nsenter", f"--target={self.init_process.pid}", *NAMESPACES
         with (self.disk / "commands.log").open("a+") as log:
@@ -36,7 +36,7 @@ class Machine:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                timeout=600,
+                timeout=timeout_seconds,
             )
             log.seek(log_offset)
             output = log.read()
@@ -58,7 +58,9 @@ class Machine:
         return any("ray::" in line or "/ray/" in line for line in self.list_command_lines())
 
     def cache_weights(self, backbone):
-        model = f"models--timm--{get_timm_name(backbone)}"
+        self.cache_model(f"models--timm--{get_timm_name(backbone)}")
+
+    def cache_model(self, model):
         shutil.copytree(Path(HF_HUB_CACHE, model), self.home / ".cache/huggingface/hub" / model)
 
 
