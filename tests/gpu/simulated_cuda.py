@@ -36,15 +36,19 @@ def _get_storage(tensor):
 
 class SimulatedGpu:
     def __init__(self):
-        self.capacity_bytes = 2**34
-        self.peak_bytes = 0
         self.allocated_bytes = 0
-        self.has_context = False
-        self.context_error = None  # The message with which creating the context fails.
-        self.replay_count = 0
+        self.thread_state = threading.local()
         self._storages = weakref.WeakSet()
         self._lock = threading.RLock()
-        self.thread_state = threading.local()
+        self.reset()
+
+    def reset(self):
+        """Remove the limits, and restart the statistics."""
+        self.capacity_bytes = 2**34
+        self.context_error = None  # The message with which creating the context fails.
+        self.has_context = False
+        self.peak_bytes = self.allocated_bytes
+        self.replay_count = 0
 
     @property
     def is_capturing(self):
