@@ -12,7 +12,7 @@ import ensemble
 from tasks.inference import batches
 from tasks.runtime.cuda_support import find_cuda_problem, has_nvidia_gpu
 from tasks.runtime.device import get_default_device, parse_device
-from tests.ensemble.conftest import write_run  # TEMP
+from tests.ensemble.conftest import write_run  # noqa: F401
 from tests.gpu.simulated_cuda import CUDA, install_gpu
 from tests.tasks.training.test_cuda_graph import HostCopy, Synchronize, create_trainer, train_and_flatten
 
@@ -34,7 +34,7 @@ def new_images(write_stripes, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(installed_gpu, write_run, write_stripes, tmp_path_factory):
+def run(installed_gpu, write_run, write_stripes, tmp_path_factory):  # noqa: F811
     tuned = {"turns": 2, "heads": ("linear", "ridge")}
     frozen = {"frozen": True, "heads": ("ridge",)}
     return write_run(
