@@ -14,8 +14,9 @@ from ensemble.artifacts.paths import (
     REPORT_FILE,
     RUN_FILE,
     STUDENT_DIRECTORY,
+    TEST_SAMPLES_FILE,
 )
-from ensemble.artifacts.schema import carry_over_test_score, read_ensemble, write_ensemble
+from ensemble.artifacts.schema import Ensemble, Student, carry_over_test_score, read_ensemble, write_ensemble
 from ensemble.artifacts.student_versions import replace_ensemble
 from ensemble.config import Method, MetricName, Selection
 from tasks.io.atomic import check_output
@@ -78,12 +79,19 @@ def main(
 
     pool = replace(read_pool(source), timing=record.timing if record else None)
     ensemble = build_ensemble(pool, selection, record.steered if record else ())
-    if is_run and default_path.exists():
-        ensemble = carry_over_test_score(read_ensemble(default_path), ensemble)
-    if replaces_run_ensemble:
-        replace_ensemble(source, ensemble)
+    previous = read_ensemble(default_path) if is_run and default_path.exists() else None
+    if previous and replaces_run_ensemble and _needs_rescoring(source, previous, ensemble):
+        # Imported here so that only this case waits for PyTorch.
+        from ensemble.inference.stored_test import replace_and_rescore
+
+        ensemble = replace_and_rescore(source, previous, ensemble)
     else:
-        write_ensemble(out, ensemble)
+        if previous:
+            ensemble = carry_over_test_score(previous, ensemble)
+        if replaces_run_ensemble:
+            replace_ensemble(source, ensemble)
+        else:
+            write_ensemble(out, ensemble)
     print_summary(ensemble, pool, record)
     logger.info(f"Wrote {out}")
     if replaces_run_ensemble:
@@ -92,6 +100,11 @@ def main(
 
         write_report(source, pool, ensemble)
         logger.info(f"Wrote {source / REPORT_FILE}")
+
+
+def _needs_rescoring(run: Path, previous: Ensemble | Student, ensemble: Ensemble) -> bool:
+    """Return whether the test score of `previous` is outdated, and `run` lists its test samples."""
+    return bool(previous.test) and not ensemble.is_equivalent(previous) and (run / TEST_SAMPLES_FILE).exists()
 
 
 if __name__ == "__main__":

@@ -169,10 +169,15 @@ def write_ensemble(path: Path, ensemble: Fusion) -> None:
     write_atomic(path, ensemble.model_dump_json(indent=2) + "\n")
 
 
+def copy_test_results(previous: Ensemble | Student, ensemble: Ensemble) -> Ensemble:
+    """Return `ensemble` with the test score of `previous`, and its counts of excluded test samples."""
+    return ensemble.model_copy(update={name: value for name, value in previous if name.startswith("test")})
+
+
 def carry_over_test_score(previous: Ensemble | Student, ensemble: Ensemble) -> Ensemble:
     """Return `ensemble`, with the test score of `previous` if their predictions and scoring are equal."""
     if ensemble.is_equivalent(previous):
-        return ensemble.model_copy(update={"test": previous.test, "test_copies": previous.test_copies})
+        return copy_test_results(previous, ensemble)
     if previous.test:
         logger.info("The earlier test score does not apply. Run the search with --test again for a new one.")
     return ensemble

@@ -36,7 +36,7 @@ def remove_test_predictions(run_directory: Path) -> None:
     """Delete test.csv before the ensemble is replaced, unless the user wrote or edited it."""
     if is_output(path := run_directory / TEST_PREDICTIONS_FILE, "predictions"):
         path.unlink()
-        logger.info(f"Removed the earlier {TEST_PREDICTIONS_FILE}. A search with --test writes a new one.")
+        logger.info(f"Removed the earlier {TEST_PREDICTIONS_FILE}.")
 
 
 def archive_student(run_directory: Path) -> Path | None:
