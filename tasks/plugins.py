@@ -1,12 +1,12 @@
 """Registering a user's colorization, backbone or head. docs/extending.md has an example of each."""
 
+import hashlib
 import re
 import runpy
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import is_dataclass
 from functools import cache, partial
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
@@ -20,14 +20,20 @@ from tasks.heads.base import HeadParameters
 from tasks.heads.registry import BUILTIN_HEADS, HEADS, CustomHead
 from tasks.pretrained import CUSTOM_BACKBONES, is_known_backbone
 from tasks.recipe import Candidate
+from tasks.runtime.code_digest import CodeWalker
 from tasks.runtime.errors import InputError
+from tasks.runtime.messages import logger
 
 ENTRY_POINT_GROUP = "ensemble_search.plugins"
-_INSTALLED_PACKAGES = {"tasks", "torch", "torchvision", "timm", "numpy", "scipy", "sklearn"}
+_BYTECODE_PREFIX = f"py{sys.version_info.major}.{sys.version_info.minor}-"
 
 type Plugins = dict[str, dict[str, Any]]  # Table → name → entry.
 
+# By "table/name": the containers that were empty at registration. They are the plug-in's state, not its code.
+_CACHES: dict[str, list[object]] = {}
+_CODE_TABLES = "colorizations", "backbones", "heads"
 _TABLES: Plugins = {
+    "caches": _CACHES,
     "colorizations": COLORIZATIONS,
     "backbones": CUSTOM_BACKBONES,
     "short names": SHORT_NAMES,
@@ -42,13 +48,13 @@ def register_colorization(name: str, colorize: Callable[[Tensor], Tensor], *, or
     `ordered` is whether the order of the frames matters.
     """
     _check_name("colorization", name, is_taken=name in BUILTIN_COLORIZATIONS)
-    COLORIZATIONS[name] = Colorization(colorize, ordered=ordered)
+    _add_entry("colorizations", name, Colorization(colorize, ordered=ordered))
 
 
 def register_backbone(name: str, create_module: Callable[[], nn.Module]) -> None:
     """Add a module that maps normalized images to (batch, features) or (batch, features, height, width)."""
     _check_name("backbone", name, is_taken=is_known_backbone(name) and name not in CUSTOM_BACKBONES)
-    CUSTOM_BACKBONES[name] = create_module
+    _add_entry("backbones", name, create_module)
 
 
 def register_head(
@@ -63,7 +69,14 @@ def register_head(
     """
     is_builtin = name in BUILTIN_HEADS
     _check_name("head", name, is_taken=is_builtin or name == "reference" or name.endswith("_features"))
-    HEADS[name] = CustomHead(fit, predict)
+    _add_entry("heads", name, CustomHead(fit, predict))
+
+
+def _add_entry(table: str, name: str, entry: object) -> None:
+    _TABLES[table][name] = entry
+    # A cache stays one when the same function is registered again after it has been used.
+    known_caches = [container for containers in _CACHES.values() for container in containers]
+    _CACHES[f"{table}/{name}"] = CodeWalker(_list_values([entry]), known_caches).empty_containers
 
 
 def _check_name(kind: str, name: str, *, is_taken: bool) -> None:
@@ -78,13 +91,31 @@ def load_plugins(files: Iterable[str | PathLike[str]] = ()) -> None:
     for file in files:
         if not Path(file).is_file():
             raise InputError(f"The plug-in {file} does not exist. Give a Python file.")
-        _run_plugin(str(file), partial(runpy.run_path, str(file)))
+        _run_plugin(str(file), partial(_run_file, Path(file).resolve()))
+
+
+def _run_file(path: Path) -> None:
+    """Run `path` with its directory first on `sys.path`, as Python runs a script."""
+    directory = str(path.parent)
+    sys.path.insert(0, directory)
+    try:
+        runpy.run_path(str(path))
+    finally:
+        sys.path.remove(directory)
+    if directory not in sys.path:
+        sys.path.append(directory)  # For imports inside functions. There it cannot shadow a library.
 
 
 @cache
 def _load_entry_points() -> None:
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
-        _run_plugin(entry_point.value, entry_point.load)
+        _run_plugin(entry_point.value, partial(_load_entry_point, entry_point))
+
+
+def _load_entry_point(entry_point: EntryPoint) -> None:
+    loaded = entry_point.load()
+    if entry_point.attr:
+        loaded()
 
 
 def _run_plugin(name: str, load: Callable[[], object]) -> None:
@@ -104,20 +135,36 @@ def get_plugins() -> Plugins:
     }
 
 
+def _list_values(entries: Iterable[Any]) -> list[object]:
+    """Return the functions and options that were registered as `entries`."""
+    values: list[object] = []
+    for entry in entries:
+        values += vars(entry).values() if isinstance(entry, Colorization | CustomHead) else [entry]
+    return values
+
+
 def list_plugin_modules(plugins: Plugins) -> set[ModuleType]:
-    """Return the top-level packages that define `plugins`, except those that every worker has."""
-    functions = [
-        value
-        for entries in plugins.values()
-        for entry in entries.values()
-        for value in (vars(entry).values() if is_dataclass(entry) else [entry])
+    """Return the top-level packages that `plugins` use, except the libraries that every worker has."""
+    entries = [entry for table in _CODE_TABLES for entry in plugins[table].values()]
+    return {sys.modules[name] for name in CodeWalker(_list_values(entries)).packages if name in sys.modules}
+
+
+def compute_code_digest(colorization: str, backbone: str, heads: Iterable[str]) -> str:
+    """Return a digest of the plug-in code behind these names, or "" if all of them are built in."""
+    plugins = get_plugins()
+    keys = [
+        ("colorizations", colorization),
+        ("backbones", backbone),
+        *(("heads", head) for head in sorted(heads)),
     ]
-    names = {(getattr(function, "__module__", None) or "").partition(".")[0] for function in functions}
-    return {
-        sys.modules[name]
-        for name in names - _INSTALLED_PACKAGES - sys.stdlib_module_names
-        if name in sys.modules
-    }
+    digests = [
+        CodeWalker(_list_values([plugins[table][name]]), _CACHES.get(f"{table}/{name}", ())).digest
+        for table, name in keys
+        if name in plugins[table]
+    ]
+    if not digests:
+        return ""
+    return _BYTECODE_PREFIX + hashlib.sha256("".join(digests).encode()).hexdigest()[:12]
 
 
 def install_plugins(plugins: Plugins) -> None:
@@ -125,8 +172,8 @@ def install_plugins(plugins: Plugins) -> None:
         _TABLES[table].update(entries)
 
 
-def check_registered(candidate: Candidate, path: Path) -> None:
-    """Raise InputError if the candidate that is stored in `path` needs code that is not registered."""
+def check_registered(candidate: Candidate, path: Path, *, verify_code: bool = True) -> None:
+    """Raise InputError if the member in `path` needs code that is missing or, with `verify_code`, edited."""
     is_known = {
         f"the colorization {candidate.colorization!r}": candidate.colorization in COLORIZATIONS,
         f"the backbone {candidate.backbone!r}": is_known_backbone(candidate.backbone),
@@ -135,4 +182,17 @@ def check_registered(candidate: Candidate, path: Path) -> None:
         raise InputError(
             f"{path} uses {' and '.join(missing)}, which this installation lacks. Install the plug-in, or "
             "pass its file with --plugin. If the run used no plug-in: Upgrade ensemble-search."
+        )
+    if not (verify_code and candidate.code):
+        return
+    if not candidate.code.startswith(_BYTECODE_PREFIX):
+        logger.warning(
+            f"{path} was trained with another Python version, so its plug-in code is not verified."
+        )
+    elif candidate.code != compute_code_digest(
+        candidate.colorization, candidate.backbone, candidate.recipe.heads
+    ):
+        raise InputError(
+            f"The plug-in code of {candidate.name} has changed since {path} was trained. Restore that "
+            "version of the plug-in, or repeat the run with this one."
         )

@@ -1,7 +1,6 @@
 """Heads, which map a trial's features to logits."""
 
 from tasks.heads.base import HeadParameters
-from tasks.heads.closed_form import VOTING_HEADS
 from tasks.heads.kernel import KERNEL_HEADS
 from tasks.heads.registry import (
     check_heads,
@@ -14,7 +13,6 @@ from tasks.heads.registry import (
 
 __all__ = [
     "KERNEL_HEADS",
-    "VOTING_HEADS",
     "HeadParameters",
     "check_heads",
     "compute_head_logits",

@@ -178,10 +178,10 @@ def estimate_solver_seconds(
     factorization_flops = support_count**3 / 3 * (1 + fold_count * (1 - 1 / fold_count) ** 3)
     shared_flops = 1.2 * support_count**2 * feature_count
     if sample_count == support_count:
-        head_flops = 1.5 * factorization_flops + support_count**3 + 200 * fold_count * support_count**2
+        head_flops = 2.2 * factorization_flops + 1.3 * support_count**3 + 400 * fold_count * support_count**2
     else:
         shared_flops += 2 * sample_count * support_count * feature_count
-        head_flops = 4 * factorization_flops + (1.3 * sample_count + 1000 * fold_count) * support_count**2
+        head_flops = 5 * factorization_flops + (1.3 * sample_count + 1500 * fold_count) * support_count**2
     return (shared_flops + head_count * head_flops) / FLOPS_PER_SECOND
 
 

@@ -16,10 +16,9 @@ from torch import Tensor
 from tasks.colorizations.builtin import COLORIZATIONS, colorize_dataset
 from tasks.data.dataset import Dataset
 from tasks.formats.encoding import Encoding
-from tasks.heads import VOTING_HEADS, compute_head_logits
+from tasks.heads import HeadParameters, compute_head_logits, list_parameter_groups
 from tasks.inference.batches import CPU, get_device, map_batches
 from tasks.inference.conv_bn_fusion import find_fusable_pairs, fuse_batch_norms
-from tasks.kernel_heads import HeadParameters
 from tasks.models.checkpoint import (
     get_frozen_weights_path,
     get_refit_weights_path,
@@ -245,7 +244,6 @@ def _split_arrays(
     for key, array in arrays.items():
         head, name = key.split("/", 1) if "/" in key else ("", key)
         tensors_by_head[head][name] = as_tensor(array)
-    expected = {*heads, *(VOTING_HEADS if "vote" in heads else ())} - {"linear", "vote"}
-    if missing := expected - tensors_by_head.keys():
+    if missing := list_parameter_groups(heads) - tensors_by_head.keys():
         raise InputError(f"{path} has no arrays for its head {min(missing)!r}. Restore the file.")
     return tensors_by_head.pop("", {}), tensors_by_head

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, interpolate, one_hot
 
+from tasks.heads import KERNEL_HEADS
 from tasks.inference.batches import copy_to_device, run_with_cpu_fallback
 from tasks.inference.fold_models import FoldModels, LoadedModel
-from tasks.kernel_heads import KERNEL_HEADS
 from tasks.models.network import Network
 from tasks.models.pooling import pool_depths
 from tasks.models.transforms import apply_transforms
