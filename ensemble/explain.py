@@ -1,7 +1,7 @@
 """`ensemble-search explain`: show where the ensemble finds its evidence, and similar training samples."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,6 +16,7 @@ from tasks.runtime.text import format_count
 MAX_SAMPLE_COUNT = 5000
 
 
+@cli_options.add_layout_options(is_training=False)
 def main(
     run: Annotated[Path, typer.Argument(metavar="RUN|BUNDLE", description="A run directory or bundle.")],
     data: Annotated[
@@ -23,13 +24,8 @@ def main(
     ],
     out: Annotated[Path, typer.Option(metavar="DIRECTORY", description="Gets index.html and the pictures.")],
     device: cli_options.DeviceOption = None,
-    stack: cli_options.StackOption = None,
-    subfolders: cli_options.SubfoldersOption = None,
-    images: cli_options.ImagesOption = None,
-    path_column: cli_options.PathColumnOption = None,
-    label_column: cli_options.LabelColumnOption = None,
-    exclude: cli_options.ExcludeOption = None,
     plugin: cli_options.PluginOption = None,
+    **layout_options: Any,
 ) -> None:
     """Draw each sample's heat map for its predicted class, beside its nearest training samples."""
     # Imported here so that --help does not wait for PyTorch.
@@ -43,14 +39,7 @@ def main(
     check_gallery_directory(out)
     load_plugins(plugin or ())
     classifier = load(run, device=device)
-    layout = Layout(
-        stack=stack,
-        subfolders=subfolders,
-        images=images,
-        path_column=path_column,
-        label_column=label_column,
-        exclude=tuple(exclude or ()),
-    )
+    layout = Layout(**layout_options)
     with stage_containers():
         manifest = list_new_samples(data, layout, classifier.record)
         if len(manifest.samples) > MAX_SAMPLE_COUNT:

@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +17,7 @@ from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
 
 
+@cli_options.add_layout_options(is_training=False)
 def main(
     run: Annotated[Path, typer.Argument(metavar="RUN|BUNDLE", description="A run directory or bundle.")],
     data: Annotated[
@@ -44,13 +45,8 @@ def main(
         ),
     ] = None,
     device: cli_options.DeviceOption = None,
-    stack: cli_options.StackOption = None,
-    subfolders: cli_options.SubfoldersOption = None,
-    images: cli_options.ImagesOption = None,
-    path_column: cli_options.PathColumnOption = None,
-    label_column: cli_options.LabelColumnOption = None,
-    exclude: cli_options.ExcludeOption = None,
     plugin: cli_options.PluginOption = None,
+    **layout_options: Any,
 ) -> None:
     """Write each sample's class and calibrated probabilities. Labelled data is also scored."""
     if min_confidence is not None and not 0 <= min_confidence <= 1:
@@ -85,15 +81,7 @@ def main(
         )
     if not device:
         _warn_of_unusable_gpu()
-    data_layout = layout.Layout(
-        groups=by,
-        stack=stack,
-        subfolders=subfolders,
-        images=images,
-        path_column=path_column,
-        label_column=label_column,
-        exclude=tuple(exclude or ()),
-    )
+    data_layout = layout.Layout(groups=by, **layout_options)
     predictions = classifier.classify(data, data_layout)
     for note in predictions.notes:
         logger.info(note)

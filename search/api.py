@@ -25,7 +25,7 @@ def run_search(
     data: Data,
     out: str | PathLike[str],
     *,
-    labels: Collection[object] | None = None,
+    labels: str | Collection[object] | None = None,
     groups: str | Collection[object] | None = None,
     test: Data | None = None,
     test_labels: Collection[object] | None = None,
@@ -46,7 +46,10 @@ def run_search(
             "groups does not match the type of data. Expected a pattern or a column name with a path, "
             "and one value per sample with arrays."
         )
-    flags = settings | {"groups": "group" if has_group_values else groups}
+    flags = settings | {"groups": "group" if has_group_values else groups, "labels": "label"}
+    if isinstance(data, str | PathLike):
+        flags["labels"] = labels if isinstance(labels, str) else None
+        labels = None if isinstance(labels, str) else labels
     run_settings = read_settings(preset, Path(config) if config else None, flags)
 
     # Imported here so that --help, and a mistyped flag, do not wait for PyTorch.

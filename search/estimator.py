@@ -1,8 +1,10 @@
 """A scikit-learn classifier whose `fit` runs a search."""
 
+import logging
 import tempfile
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Generator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -20,11 +22,26 @@ from ensemble.artifacts.schema import Ensemble
 from ensemble.export import export_bundle
 from search.api import run_search
 from tasks.io.atomic import write_atomic
+from tasks.runtime.messages import result_logger
 
 if TYPE_CHECKING:
     from ensemble.inference.classifier import Classifier
 
 type Samples = Collection[ArrayLike | PathLike[str]]
+
+
+@contextmanager
+def _omit_results_with(directory: str | None) -> Generator[None]:
+    """Drop the result lines that name a file in `directory`, which is about to be deleted."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return directory is None or directory not in record.getMessage()
+
+    result_logger.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        result_logger.removeFilter(is_kept)
 
 
 class EnsembleSearchClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -38,6 +55,8 @@ class EnsembleSearchClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[
 
     After `fit`, `estimate_` is the cross-validated score and `run_directory_` the run, if it was kept.
     """
+
+    _columns: list[int] | slice = slice(None)  # The run's column of each of `classes_`.
 
     def __init__(
         self,
@@ -59,29 +78,36 @@ class EnsembleSearchClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[
         labels = column_or_1d(y, warn=True)
         check_classification_targets(labels)
         classes, indices = np.unique(labels, return_inverse=True)
-        # The index keeps the run's classes in the order of `classes`, whatever their type.
-        names = [f"{index} {classes[index]}" for index in indices]
+        names = list(map(str, classes))
         options: dict[str, Any] = {
             "budget": self.budget,
             "backbones": self.backbones,
             "colorizations": self.colorizations,
-        }
+        } | dict(self.settings or {})
+        # The run knows classes by their text, whatever the type of the labels.
+        if options.get("positive") is not None:
+            options["positive"] = str(options["positive"])
+        if not isinstance(options.get("unscored"), str | None):
+            options["unscored"] = list(map(str, options["unscored"]))
         if self.output_directory is not None:
             Path(self.output_directory).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
             prefix="fit-", dir=self.output_directory, delete=self.output_directory is None
         ) as run:
-            run_search(X, run, labels=names, groups=groups, **options | dict(self.settings or {}))
+            with _omit_results_with(run if self.output_directory is None else None):
+                run_search(X, run, labels=[names[index] for index in indices], groups=groups, **options)
             export_bundle(run, self._create_bundle_directory())
         self.classes_ = classes
         self.run_directory_ = None if self.output_directory is None else Path(run)
-        self.estimate_ = Ensemble.read(Path(self._bundle.name, ENSEMBLE_FILE)).estimate
+        ensemble = Ensemble.read(Path(self._bundle.name, ENSEMBLE_FILE))
+        self.estimate_ = ensemble.estimate
+        self._columns = list(map(ensemble.classes.index, names))
         return self
 
     def predict_proba(self, X: Samples) -> Floats:
         """Return calibrated probabilities (samples, classes), in the order of `classes_`."""
         check_is_fitted(self)
-        return self._load_classifier().predict_proba(X)
+        return self._load_classifier().predict_proba(X)[:, self._columns]
 
     def predict(self, X: Samples) -> NDArray[Any]:
         """Return each sample's most probable class, with the type of the labels."""

@@ -1,12 +1,12 @@
 """`python -m search.run`: train candidates on labelled images and select an ensemble."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from ensemble.config import Metric
+from ensemble.config import MetricName
 from search.api import UnfinishedError, run_search
 from search.config.settings import ANY_BACKBONE, read_settings
 from tasks.runtime import cli_options
@@ -19,6 +19,7 @@ DEMO_SAMPLE_COUNT = 560
 DEMO_SIZE = 64
 
 
+@cli_options.add_layout_options(is_training=True)
 def main(
     out: Annotated[
         str, Option(metavar="RUN", description="The run directory. Repeat the command to resume.")
@@ -54,21 +55,13 @@ def main(
         Path | None,
         Option(metavar="DIR", description="The image directory of a test table. Default: --images."),
     ] = None,
-    metric: Annotated[Metric | None, Option(description="Default: f1_macro.")] = None,
+    metric: Annotated[MetricName | None, Option(description="Default: f1_macro.")] = None,
     max_members: Annotated[int | None, Option(description="Keep at most this many members.")] = None,
     max_ms: Annotated[float | None, Option(description="Predict in at most this many ms per sample.")] = None,
     distill: Annotated[
         bool | None, Option("--distill", description="Also distill the ensemble into one small network.")
     ] = None,
     seed: Annotated[int | None, Option(description="The seed of the folds and of the first network.")] = None,
-    groups: cli_options.GroupsOption = None,
-    frames: cli_options.FramesOption = None,
-    stack: cli_options.StackOption = None,
-    subfolders: cli_options.SubfoldersOption = None,
-    images: cli_options.ImagesOption = None,
-    path_column: cli_options.PathColumnOption = None,
-    label_column: cli_options.LabelColumnOption = None,
-    exclude: cli_options.ExcludeOption = None,
     gpus_per_trial: Annotated[
         float | None, Option(description="The GPU fraction of a trial; 0 for the CPU.")
     ] = None,
@@ -76,6 +69,7 @@ def main(
         str | None, Option(description="Join this Ray cluster. Default: $RAY_ADDRESS.")
     ] = None,
     plugin: cli_options.PluginOption = None,
+    **layout_options: Any,
 ) -> None:
     """Train candidates out of fold, and select the best ensemble of them.
 
@@ -85,8 +79,8 @@ def main(
     flags = {
         name: value
         for name, value in locals().items()
-        if name not in ("out", "data", "demo", "config", "plugin")
-    }
+        if name not in ("out", "data", "demo", "config", "plugin", "layout_options")
+    } | layout_options
     if demo and (data or preset or config or "://" in out):
         raise InputError(
             "--demo provides the data and settings. Omit DATA, --preset and --config, and give a local --out."

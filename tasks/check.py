@@ -2,13 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tasks.discovery.layout import (
-    Layout,
-)
+from tasks.discovery.layout import Layout
 from tasks.io.atomic import check_output
 from tasks.runtime import cli_options
 from tasks.runtime.cli import run_cli_and_exit
@@ -16,6 +14,7 @@ from tasks.runtime.errors import InputError
 from tasks.runtime.messages import result_logger
 
 
+@cli_options.add_layout_options(is_training=True)
 def main(
     data: Annotated[
         Path,
@@ -23,14 +22,6 @@ def main(
             description="A directory of class directories, a label table, or a zip, .npz or Parquet file."
         ),
     ],
-    groups: cli_options.GroupsOption = None,
-    frames: cli_options.FramesOption = None,
-    stack: cli_options.StackOption = None,
-    subfolders: cli_options.SubfoldersOption = None,
-    images: cli_options.ImagesOption = None,
-    path_column: cli_options.PathColumnOption = None,
-    label_column: cli_options.LabelColumnOption = None,
-    exclude: cli_options.ExcludeOption = None,
     pictures: Annotated[
         Path | None,
         typer.Option(metavar="FILE.png", description="Draw samples of each class in each colorization."),
@@ -38,6 +29,7 @@ def main(
     as_json: Annotated[
         bool, typer.Option("--json", description="Print JSON, with nothing shortened.")
     ] = False,
+    **layout_options: Any,
 ) -> None:
     """Read all of DATA as a run would. Exit with status 2 if a run would fail on it."""
     from tasks.diagnostics.summary import summarize_data
@@ -50,16 +42,7 @@ def main(
         check_output(pictures, "preview")
         if data.resolve() in pictures.resolve().parent.parents:
             raise InputError(f"--pictures {pictures} would be read as a sample. Write it outside {data}.")
-    layout = Layout(
-        groups=groups,
-        frames=frames,
-        stack=stack,
-        subfolders=subfolders,
-        images=images,
-        path_column=path_column,
-        label_column=label_column,
-        exclude=tuple(exclude or ()),
-    )
+    layout = Layout(**layout_options)
     with stage_containers():
         summary = summarize_data(data, layout)
         if as_json:

@@ -9,7 +9,7 @@ from ensemble.artifacts.paths import ENSEMBLE_FILE, RUN_FILE, UPDATE_DIRECTORY
 from ensemble.artifacts.schema import Timing, VersionedRecord
 from ensemble.config import Selection
 from tasks.data.color_mode import ColorMode
-from tasks.discovery.layout import Layout
+from tasks.discovery.layout import Description, Layout
 from tasks.formats.encoding import Encoding
 from tasks.grouping.record import Grouping
 from tasks.runtime.errors import InputError
@@ -37,6 +37,7 @@ class RunRecord(VersionedRecord):
     # None accepts both modes. Not part of `encoding`, which must equal that of an older run on resume.
     color_mode: ColorMode | None = None
     layout: Layout
+    description: Description | None = None  # None for a run that started before format 3.
     selection: Selection
     steered: tuple[str, ...]  # Members that a search proposed or kept after seeing labels.
     settings: dict[str, Any]

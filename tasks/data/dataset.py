@@ -1,8 +1,8 @@
 """Decoding a manifest into resized stacks with labels, for both training and prediction."""
 
 import statistics
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,10 +20,11 @@ from tasks.data.color_mode import ColorMode, fit_color_mode
 from tasks.data.decoding import decode_stack
 from tasks.data.metadata import SampleMetadata, find_format_mismatches, read_sample
 from tasks.data.resize import Shape
-from tasks.data.sample_cache import SampleCache
-from tasks.discovery.layout import Layout
+from tasks.data.sample_cache import DecodingResult, SampleCache
+from tasks.discovery.layout import Description, Layout
 from tasks.discovery.sample import Sample
 from tasks.discovery.scan import Manifest, create_input_error, list_samples
+from tasks.discovery.sources import clear_placeholders
 from tasks.formats.encoding import (
     Encoding,
     FrameKind,
@@ -60,6 +61,7 @@ class Dataset:
     patients: list[str | None] = field(default_factory=list)  # from DICOM headers
     thumbnails: Pixels | None = None  # (samples, frames, 32, 32), to find related samples
     samples: list[Sample] = field(default_factory=list)  # to decode further shapes
+    description: Description | None = None
 
     def read_stacks(self, shape: Shape, rows: NDArray[np.int64] | None = None) -> Pixels:
         """Return (rows, frames, size, size), not yet scaled. A shape that is not in `stacks` is decoded."""
@@ -68,10 +70,9 @@ class Dataset:
         if not self.samples:
             raise InputError(f"The files of {format_list(self.ids)} are needed. Run the search with them.")
         indices = range(len(self.ids)) if rows is None else rows.tolist()
-        files = [list(map(str, self.samples[index].files)) for index in indices]
         with Spool() as spool:
             handles = []
-            results = map_in_processes(partial(read_sample, [shape]), files)
+            results = _read_samples([self.samples[index] for index in indices], [shape])
             for index, result in zip(indices, results, strict=True):
                 if isinstance(result, str) or result[0].digest != self.digests[index]:
                     raise InputError(
@@ -113,13 +114,10 @@ def load_dataset(
     Training data is sorted by pixel digest, so that no result depends on file names. Data that is loaded
     with a run's `reference_encoding` keeps its order.
     """
-    has_labels = any(sample.label for sample in manifest.samples)  # Thumbnails only serve scores.
-    decoded_shapes = [*shapes, _THUMBNAIL_SHAPE] if has_labels else shapes
-    dataset, problems = load_valid_samples(manifest, decoded_shapes, reference_encoding, cache)
+    dataset, problems = load_valid_samples(manifest, shapes, reference_encoding, cache)
     if problems or dataset is None:
         raise create_input_error(problems)
-    stacks = {shape: dataset.stacks[shape] for shape in shapes}
-    return replace(dataset, stacks=stacks, thumbnails=dataset.stacks.get(_THUMBNAIL_SHAPE))
+    return dataset
 
 
 def load_valid_samples(
@@ -132,9 +130,10 @@ def load_valid_samples(
     is_training = manifest.is_labelled and reference_encoding is None
     if is_training and (problem := _find_class_count_problem(manifest)):
         return None, [problem, *manifest.diagnostics.problems]
-    shapes = list(dict.fromkeys(shapes))
+    has_labels = any(sample.label for sample in manifest.samples)  # Thumbnails only serve scores.
+    decoded_shapes = list(dict.fromkeys([*shapes, _THUMBNAIL_SHAPE] if has_labels else shapes))
     with Spool() as spool:
-        valid_samples, problems = _decode_samples(manifest, shapes, reference_encoding, spool, cache)
+        valid_samples, problems = _decode_samples(manifest, decoded_shapes, reference_encoding, spool, cache)
         if not valid_samples:
             return None, problems
         if reference_encoding is None:
@@ -143,7 +142,7 @@ def load_valid_samples(
             )
         samples, sample_metadata, handles = zip(*valid_samples, strict=True)
         frame_count, bits, is_single_image = sample_metadata[0].format
-        handles_by_shape = zip(shapes, zip(*handles, strict=True), strict=True)
+        handles_by_shape = zip(decoded_shapes, zip(*handles, strict=True), strict=True)
         stacks = {
             shape: _concatenate_stacks(spool, shape_handles, frame_count)
             for shape, shape_handles in handles_by_shape
@@ -153,7 +152,7 @@ def load_valid_samples(
     ranges = [metadata.ranges for metadata in sample_metadata if metadata.ranges is not None]
     encoding = reference_encoding or fit_encoding(
         frame_count, bits, _get_frame_kind(manifest, is_single_image), ranges
-    )
+    ).model_copy(update={"channel_names": manifest.channel_names})
     notes = manifest.diagnostics.notes + _list_pixel_notes(
         samples, sample_metadata, find_clipped_samples(encoding, ranges)
     )
@@ -172,14 +171,16 @@ def load_valid_samples(
         classes=sorted(set(filter(None, labels)), key=get_natural_sort_key),
         groups=_get_complete_column([sample.group for sample in samples]),
         digests=digests,
-        stacks=stacks,
+        stacks={shape: stacks[shape] for shape in shapes},
         encoding=encoding,
         notes=notes,
         folds=_get_complete_column([sample.fold for sample in samples]),
         sizes=[metadata.size for metadata in sample_metadata],
         skipped=manifest.diagnostics.skipped,
         color_modes=[metadata.color_mode for metadata in sample_metadata],
-        patients=[metadata.patient for metadata in sample_metadata],
+        patients=clear_placeholders([metadata.patient for metadata in sample_metadata], labels),
+        thumbnails=stacks.get(_THUMBNAIL_SHAPE),
+        description=manifest.description,
         samples=list(samples),
     ), problems
 
@@ -189,13 +190,25 @@ def _find_class_count_problem(manifest: Manifest) -> str | None:
     if len(classes) == 1:
         return (
             f"{manifest.data_path} has only one class, {classes.pop()!r}; at least two are needed. "
-            "Pass a directory with one subdirectory per class, or a label table with all classes."
+            "Pass a directory with one subdirectory per class or a label table with all classes, or capture "
+            "the class in each path with --labels."
         )
     if len(classes) > MAX_CLASSES:
         return (
             f"{manifest.data_path} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}. Merge classes."
         )
     return None
+
+
+def _read_samples(
+    samples: Sequence[Sample], shapes: list[Shape], cache: SampleCache | None = None
+) -> Iterator[DecodingResult]:
+    if images := [sample.image for sample in samples if sample.image]:
+        return map(partial(read_sample, shapes), images)
+    files = [list(map(str, sample.files)) for sample in samples]
+    return (
+        cache.read_samples(shapes, files) if cache else map_in_processes(partial(read_sample, shapes), files)
+    )
 
 
 def _decode_samples(
@@ -206,13 +219,9 @@ def _decode_samples(
     cache: SampleCache | None,
 ) -> tuple[list[_DecodedSample], list[str]]:
     """Decode the samples into `spool`, and return the valid ones and the problems."""
-    files = [list(map(str, sample.files)) for sample in manifest.samples]
     problems = list(manifest.diagnostics.problems)
     decoded_samples = []
-    results = (
-        cache.read_samples(shapes, files) if cache else map_in_processes(partial(read_sample, shapes), files)
-    )
-    for sample, result in zip(manifest.samples, results, strict=True):
+    for sample, result in zip(manifest.samples, _read_samples(manifest.samples, shapes, cache), strict=True):
         if isinstance(result, str):
             problems += result.splitlines()
         else:
@@ -236,7 +245,8 @@ def _decode_samples(
     mismatches = find_format_mismatches(
         [entry.metadata.format for entry in decoded_samples], reference_encoding
     )
-    hint = " For subdirectories of separate images, pass --subfolders images." if has_inferred_frames else ""
+    has_directories = any(sample.is_directory for sample in manifest.samples) and reference_encoding is None
+    hint = " For subdirectories of separate images, pass --subfolders images." if has_directories else ""
     problems += [
         f"{decoded_samples[index].sample.display_path} {message}{hint}"
         for index, message in mismatches.items()

@@ -13,6 +13,7 @@ from tasks.data.color_mode import ColorMode
 from tasks.data.decoding import decode_stack
 from tasks.data.resize import Shape, resize_stack
 from tasks.formats.encoding import Encoding, compute_frame_ranges
+from tasks.formats.memory import MemoryImage
 from tasks.formats.pixels import Pixels
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_count
@@ -40,13 +41,16 @@ class SampleMetadata(NamedTuple):
     patient: str | None
 
 
-def read_sample(shapes: Sequence[Shape], files: Sequence[str]) -> tuple[SampleMetadata, list[Pixels]] | str:
+def read_sample(
+    shapes: Sequence[Shape], files: Sequence[str] | MemoryImage
+) -> tuple[SampleMetadata, list[Pixels]] | str:
     """Return the metadata and the stack in each of `shapes`, or the problems as lines of text.
 
     A grey image keeps its single frame. `files` are strings, which pickle much faster than paths.
     """
     try:
-        pixels, is_single_image, has_discarded_color, patient = decode_stack(list(map(Path, files)))
+        source = files if isinstance(files, MemoryImage) else list(map(Path, files))
+        pixels, is_single_image, has_discarded_color, patient = decode_stack(source)
     except InputError as error:
         return str(error)
     digest = hashlib.sha256(f"{pixels.shape}{pixels.dtype.str}".encode())

@@ -10,9 +10,11 @@ from tasks.data.description import find_test_problems, format_dataset, list_over
 from tasks.discovery.containers.staging import restore_paths
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import Manifest, list_samples
+from tasks.grouping.inference import infer_groups, read_groups
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list
 
+_FOLD_COUNT = 3  # That of a search. It bounds the size to which near copies may join groups.
 _IMAGE_SIZES = (64, 128, 224)  # Image sizes, in px, for which memory use is estimated.
 _RESNET18_BYTES = 2 * 11_200_000  # The size of its parameters in half precision.
 
@@ -26,6 +28,7 @@ class DataSummary:
     train: Dataset | None = None  # Only the valid samples.
     test: Dataset | None = None
     overlap_notes: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # As in `Description`.
 
     def format_text(self) -> str:
         """Return the summary as text, with long lists truncated. Requires `train`."""
@@ -62,6 +65,7 @@ class DataSummary:
                 "width": {"min": min(widths), "max": max(widths)},
                 "height": {"min": min(heights), "max": max(heights)},
                 "groups": len(set(train.groups)) if train.groups else None,
+                "sources": self.sources,
                 "duplicates": [
                     [train.ids[index] for index in indices] for indices in find_duplicates(train.digests)
                 ],
@@ -92,14 +96,23 @@ def _load_summary(data: Path, layout: Layout) -> DataSummary:
     except InputError as error:
         return DataSummary([str(error)])
     train, problems = load_valid_samples(manifest, shapes=())
-    if not (train and manifest.test):
-        return DataSummary(problems, manifest, train)
-    test, test_problems = load_valid_samples(manifest.test, shapes=(), reference_encoding=train.encoding)
-    problems += test_problems
-    if not test:
-        return DataSummary(problems, manifest, train)
-    problems += find_test_problems(train, test)
-    return DataSummary(problems, manifest, train, test, list_overlap_notes(train, test))
+    sources = dict(manifest.description.sources)
+    grouping = None
+    grouped_train = train
+    if train and not problems:
+        grouped_train, grouping = infer_groups(train, _FOLD_COUNT, use_metadata=layout.groups is None)
+        if grouped_train.groups and not train.groups:
+            sources["groups"] = grouping.describe()
+    test = None
+    notes = []
+    if train and manifest.test:
+        test, test_problems = load_valid_samples(manifest.test, shapes=(), reference_encoding=train.encoding)
+        problems += test_problems
+    if train and test:
+        problems += find_test_problems(train, test)
+        test = replace(test, groups=read_groups(grouping, test))
+        notes = list_overlap_notes(replace(train, groups=read_groups(grouping, train)), test)
+    return DataSummary(problems, manifest, grouped_train, test, notes, sources)
 
 
 def _count_samples(dataset: Dataset) -> dict[str, object]:

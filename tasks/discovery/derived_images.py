@@ -1,140 +1,90 @@
-"""Skipping masks and thumbnails. A name selects the candidates, and their pixels must confirm it."""
+"""Skipping masks and thumbnails: files that pair up with other files by name, and whose pixels confirm it."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from string import digits
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
-import numpy as np
-
-from tasks.discovery.multi_file import strip_identifier
+from tasks.discovery.frames import WORD_PATTERN, strip_identifier
+from tasks.discovery.layout import Layout
 from tasks.discovery.sample import Diagnostics, Sample
-from tasks.formats.images import open_image
-from tasks.runtime.errors import InputError
+from tasks.formats.derived import is_mask, is_smaller
 from tasks.runtime.parallel import map_in_processes
 from tasks.runtime.text import format_list
 
 _MASK_WORDS = "masks?|segmentations?|segs?|gt|ground[-_ ]?truth|labels?|annotations?"
-_THUMBNAIL_WORDS = "thumbnails?|thumbs?"
-# Substrings of the words above, which are much faster to search for than the patterns.
-_KEYWORDS = ("mask", "seg", "gt", "truth", "label", "annotation", "thumb")
-_IMAGE_WORDS = "images?|imgs?|raw"
-_TOKEN_PATTERN = re.compile(r"\d+|[^\W\d_]+|/")
-_SUFFIX_PATTERN = re.compile(r"(?:\.ome|\.nii)?\.\w+$")
-_PROBE_COUNT = 9
-_MAX_MASK_LEVELS = 16
+_ROLE_WORDS = f"{_MASK_WORDS}|thumbnails?|thumbs?|images?|imgs?|raw"
+MASK_PATTERN = re.compile(rf"(?:{_MASK_WORDS})(?![a-z])")
+# A whole directory name, or a part of a file name.
+_ROLE_PATTERN = re.compile(rf"(?<![^/])(?:{_ROLE_WORDS})/|(?:{_ROLE_WORDS})(?![a-z])(?!.*/)")
+_MASK_NUMBER_PATTERN = re.compile(r"(\d\W?_mask)_\d+$")  # An image can have several masks.
+_SUFFIX_PATTERN = re.compile(r"(?:\.ome|\.nii)?\.\w+$|$")
+_PROBE_COUNT = 5
 
 
-def skip_derived_images(samples: list[Sample], diagnostics: Diagnostics) -> list[Sample]:
-    """Return `samples` without the masks and thumbnails of other samples, which are recorded as skipped."""
-    reasons: dict[str, str] = {}
-    text = "\n".join([sample.id for sample in samples]).lower()
-    if any(keyword in text for keyword in _KEYWORDS):
-        for noun, words, confirm in (
-            ("mask", _MASK_WORDS, lambda path, _: _is_mask(path)),
-            ("thumbnail", _THUMBNAIL_WORDS, _is_smaller),
-        ):
-            derived_ids = _find_by_name(samples, noun, words, confirm, diagnostics)
-            reasons |= dict.fromkeys(derived_ids, f"a {noun} of another image")
-    if samples and text.count(text[-4:]) < len(samples):  # There are several suffixes.
-        reasons |= dict.fromkeys(_find_masks_by_stem(samples), "a mask of another image")
-    if not reasons:
-        return samples
-    diagnostics.skipped |= {
-        str(sample.display_path): reasons[sample.id] for sample in samples if sample.id in reasons
-    }
-    return [sample for sample in samples if sample.id not in reasons]
-
-
-def _find_by_name(
-    samples: Sequence[Sample],
-    noun: str,
-    words: str,
-    confirm: Callable[[Path, Path], bool],
-    diagnostics: Diagnostics,
-) -> list[str]:
-    """Return the ids that equal another id, except for one of `words` in the name or as a directory."""
-    pattern = _compile_words(words)
-    role_pattern = _compile_words(f"{words}|{_IMAGE_WORDS}")
-
-    def get_key(stem: str) -> tuple[str, ...]:
-        return tuple(_TOKEN_PATTERN.findall(role_pattern.sub(" ", stem)))
-
-    originals: dict[tuple[str, ...], Path] = {}
-    candidates: dict[str, list[tuple[Sample, str]]] = defaultdict(list)  # Keyed by the word.
-    for sample in samples:
-        stem = strip_identifier(_SUFFIX_PATTERN.sub("", sample.id.lower()))
-        if match := pattern.search(stem):
-            candidates[match[0]].append((sample, stem))
-        else:
-            originals[get_key(stem)] = sample.files[0]
-    derived_ids = []
-    for entries in candidates.values():
-        pairs = [
-            (sample, original)
-            for sample, stem in entries
-            # An image can have several masks: scan_mask and scan_mask_1.
-            if (original := originals.get(get_key(stem)) or originals.get(get_key(stem.rstrip(digits))))
-        ]
-        if 2 * len(pairs) <= len(entries):
+def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagnostics) -> list[Sample]:
+    """Return `files` without the masks and thumbnails of other files, which are recorded as skipped."""
+    if layout.subfolders == "frames" or "mask" in (layout.stack or "").lower():
+        return files
+    roles = _assign_roles(files)
+    derived = {}
+    for role, pairs in roles.items():
+        paired = [(file, other) for file, other in pairs if other]
+        is_named_mask = bool(MASK_PATTERN.search(role.rpartition(".")[0]))
+        is_named = is_named_mask or "thumb" in role
+        # With --stack, an unknown word names a channel, which may be as sparse as a mask.
+        if not paired or (2 * len(paired) <= len(pairs) if is_named else layout.stack and role[0] != "."):
             continue
-        probes = pairs[:: max(1, len(pairs) // _PROBE_COUNT)]
-        if 2 * sum(confirm(sample.files[0], original) for sample, original in probes) > len(probes):
-            derived_ids += [sample.id for sample, _ in entries]
-        else:
-            diagnostics.notes.append(
-                f"Named like {noun}s, but used because their pixels are not those of {noun}s: "
-                f"{format_list(sample.id for sample, _ in pairs)}. To omit them, pass --exclude."
-            )
-    return derived_ids
+        noun = "thumbnail" if is_named and not is_named_mask else "mask"
+        probes = [(a.files[0], b.files[0]) for a, b in paired[:: max(1, len(paired) // _PROBE_COUNT)]]
+        confirmed_count = sum(
+            is_smaller(path, other)
+            if noun == "thumbnail"
+            else is_mask(path) and (is_named or not is_mask(other))
+            for path, other in probes
+        )
+        if 2 * confirmed_count <= len(probes):
+            if is_named:
+                diagnostics.notes.append(
+                    f"Named like {noun}s, but used because their pixels are not those of {noun}s: "
+                    f"{format_list(file.id for file, _ in paired)}. To omit them, pass --exclude."
+                )
+        elif is_named:
+            derived |= {file.id: noun for file, _ in pairs}
+        else:  # Without the evidence of a name, the pixels of each file decide.
+            results = map_in_processes(is_mask, [file.files[0] for file, _ in paired])
+            derived |= {file.id: noun for (file, _), result in zip(paired, results, strict=True) if result}
+    diagnostics.skipped |= {
+        str(file.display_path): f"a {derived[file.id]} of another image"
+        for file in files
+        if file.id in derived
+    }
+    return [file for file in files if file.id not in derived]
 
 
-def _compile_words(words: str) -> re.Pattern[str]:
-    """Return a pattern for one of `words` as a whole directory name, or inside a file name."""
-    return re.compile(rf"(?<![^/])(?:{words})/|(?:{words})(?![a-z])(?!.*/)")
+def _assign_roles(files: Sequence[Sample]) -> dict[str, list[tuple[Sample, Sample | None]]]:
+    """Return the files of each role, each with a file of another role whose name is otherwise equal.
 
-
-def _find_masks_by_stem(samples: Sequence[Sample]) -> list[str]:
-    """Return the ids of the masks that differ from their image only in the suffix."""
-    samples_by_stem = defaultdict(list)
-    for sample in samples:
-        samples_by_stem[sample.id.rpartition(".")[0]].append(sample)
-    groups = [group for group in samples_by_stem.values() if len(group) > 1]
-    paths = [sample.files[0] for group in groups for sample in group]
-    is_mask = dict(zip(paths, map_in_processes(_is_mask, paths), strict=True))
-    return [
-        sample.id
-        for group in groups
-        if not all(is_mask[sample.files[0]] for sample in group)
-        for sample in group
-        if is_mask[sample.files[0]]
-    ]
-
-
-def _is_mask(path: Path) -> bool:
-    """Return whether the image consists of constant regions, or is binary except for JPEG artifacts."""
-    try:
-        with open_image(path) as image:
-            pixels = image.decode()  # (frames, colors, height, width)
-    except InputError:  # Reported when the dataset is loaded.
-        return False
-    values = pixels[len(pixels) // 2].max(0).astype(np.float32)
-    if path.suffix.lower() in (".jpg", ".jpeg"):
-        return bool(((values < 16) | (values > 239)).mean() > 0.97)
-    level_count = len(np.unique(values))
-    if level_count <= 2 or min(values.shape) < 2:
-        return level_count <= 2
-    is_constant = (values[1:, 1:] == values[:-1, 1:]) & (values[1:, 1:] == values[1:, :-1])
-    if level_count <= _MAX_MASK_LEVELS:
-        return bool(is_constant.mean() > 0.5)
-    # An instance mask has many levels. Unlike in a photo on black, its foreground is constant too.
-    return bool(is_constant.mean() > 0.9 and 2 * is_constant[values[1:, 1:] != 0].sum() > (values != 0).sum())
-
-
-def _is_smaller(path: Path, original_path: Path) -> bool:
-    try:
-        with open_image(path) as image, open_image(original_path) as original:
-            return image.width < original.width
-    except InputError:  # Reported when the dataset is loaded.
-        return False
+    A role consists of the suffix and the recurring words of a name: "roi.png" for a/12_roi.png.
+    """
+    names = []
+    for file in files:
+        stem, *_ = _SUFFIX_PATTERN.split(file.id.lower(), maxsplit=1)
+        text = _MASK_NUMBER_PATTERN.sub(r"\1", strip_identifier(stem))
+        directory, _, name = _ROLE_PATTERN.sub("", text).rpartition("/")
+        names.append(
+            (directory, WORD_PATTERN.findall(name), _ROLE_PATTERN.findall(text), file.id[len(stem) :])
+        )
+    counts = Counter(word for _, words, _, _ in names for word in words if not word.isdecimal())
+    recurring = {word for word, count in counts.items() if count > max(2, len(files) / 20)}
+    files_by_key: dict[tuple[str, ...], dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
+    for file, (directory, words, role_words, suffix) in zip(files, names, strict=True):
+        role = " ".join([*role_words, *filter(recurring.__contains__, words)]) + suffix
+        files_by_key[directory, *(word for word in words if word not in recurring)][role].append(file)
+    roles = defaultdict(list)
+    for files_by_role in files_by_key.values():
+        for role, members in files_by_role.items():
+            other_roles = sorted(files_by_role.keys() - {role}, key=len)
+            roles[role] += [
+                (file, files_by_role[other_roles[0]][0] if other_roles else None) for file in members
+            ]
+    return roles

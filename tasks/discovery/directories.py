@@ -1,151 +1,211 @@
 """Listing samples and their labels from a directory with one subdirectory per class."""
 
+import filecmp
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tasks.discovery.channel_files import are_channel_directories, suggest_stack_pattern
-from tasks.discovery.derived_images import skip_derived_images
-from tasks.discovery.layout import Layout
+from tasks.discovery.frames import get_frame_names, is_numbered
 from tasks.discovery.multi_file import (
     complete_ome_sets,
-    get_frame_names,
+    get_parent_id,
     group_by_directory,
-    is_numbered,
     join_by_name,
-    join_directory,
+    join_directories,
 )
-from tasks.discovery.sample import Diagnostics, Sample
-from tasks.discovery.splits import find_split_directories, skip_nested_copies
-from tasks.formats.encoding import Encoding
+from tasks.discovery.sample import Listing, Sample
+from tasks.discovery.splits import Location, get_split_kind, locate_directories
 from tasks.formats.images import open_image
 from tasks.formats.limits import MAX_FRAMES
-from tasks.formats.registry import TIFF_SUFFIXES
 from tasks.runtime.errors import InputError
-from tasks.runtime.text import find_majority, format_count, format_list, normalize_unicode
+from tasks.runtime.text import compile_pattern, find_majority, format_count, format_list, get_first_capture
 
 
-def list_directory_samples(
-    root: Path,
-    files: list[Sample],
-    layout: Layout,
-    diagnostics: Diagnostics,
-    *,
-    labelled: bool,
-    encoding: Encoding | None,
-) -> list[Sample]:
-    """Return the samples that the `files` under `root` form, each labelled with its class directory."""
-    if layout.subfolders != "frames" and "mask" not in (layout.stack or "").lower():
-        files = skip_derived_images(files, diagnostics)
-    directory_ids = dict.fromkeys([file.id.rpartition("/")[0] for file in files])
-    splits = find_split_directories(directory_ids, labelled=labelled)
-    for prefix in [f"{name}/" for name in splits] or [""]:
-        files = skip_nested_copies(files, directory_ids, prefix, diagnostics, labelled=labelled)
-    # The number of directory levels from the root to a class, for each top-level directory that is a split.
-    class_depths = {name.partition("/")[0]: _get_depth(name) + 1 for name in splits}
-    default_depth = 2 if splits else 1
-    splits = {name.partition("/")[0]: split for name, split in splits.items()}
+def list_directory_samples(root: Path, files: list[Sample], listing: Listing) -> list[Sample]:
+    """Return the samples that the `files` under `root` form, labelled by class directory or --labels."""
+    layout = listing.layout
+    diagnostics = listing.diagnostics
+    files = list({file.id: file for file in complete_ome_sets(files, diagnostics)}.values())
+    pattern = compile_pattern("--labels", layout.labels) if layout.labels else None
+    labels = {get_first_capture(pattern.search(file.id)) for file in files} if pattern else set()
+    locations = locate_directories(dict.fromkeys(map(get_parent_id, files)), layout.test_split, labels)
+    files = _skip_nested_copies(files, locations, listing)
+    samples, stack_ids = _label_files(files, locations, pattern, listing)
+    if files and not samples:
+        raise InputError(
+            f"{root} contains images, but no class directories. Create one subdirectory per class, pass "
+            "a label table instead of the directory, or capture the class in each path with --labels."
+        )
+    listing.description.sources |= {
+        "files": "the directory",
+        "labels": f"the pattern '{layout.labels}'" if pattern else "the class directories",
+    }
+    if splits := {sample.split: None for sample in samples if sample.split}:
+        listing.description.sources["splits"] = f"the directories {format_list(splits, 6)}"
 
-    if any(file.id.lower().endswith(TIFF_SUFFIXES) for file in files):
-        files = complete_ome_sets(files, diagnostics)
-    samples = list({file.id: file for file in files}.values())
+    directories = {name: frames for name, frames in group_by_directory(samples).items() if name in stack_ids}
+    stacks = []
     if layout.stack:
         samples = join_by_name(samples, layout.stack, diagnostics)
-    if splits and labelled:
-        samples = _filter_by_split(samples, splits, diagnostics)
+    elif directories and layout.subfolders != "images":
+        stacks = join_directories(directories, root)
+        stacks = stacks if _are_stacks(stacks, directories, listing) else []
+    if listing.labelled and not pattern:
+        _check_class_directories(samples, locations, listing, has_stacks=bool(stacks))
+    if stacks:
+        for index, name in enumerate(directories):
+            if not pattern and len(locations[name].parts) < 2:  # An unlabelled stack is not its own class.
+                stacks[index] = replace(stacks[index], label=None)
+        return [sample for sample in samples if get_parent_id(sample) not in directories] + stacks
+    if listing.is_training and not layout.stack and (stack_pattern := suggest_stack_pattern(samples)):
+        diagnostics.problems.append(
+            f"The names in {root}, such as {samples[0].id}, suggest one file per channel. To join "
+            f"them, pass --stack '{stack_pattern}'. If each file is a sample, pass --stack '.+'."
+        )
+    return samples
 
-    if not layout.stack:
-        # In unlabelled data, any directory can be a stack, including the root.
-        is_layout_known = layout.subfolders is not None or encoding is not None
-        stack_ids = set()
-        for name in directory_ids:
-            depth = _get_depth(name) - class_depths.get(name.partition("/")[0], default_depth)
-            if depth == 1 and not layout.subfolders and name.lower().endswith("/images"):
-                continue  # CLASS/images, next to CLASS/masks
-            if depth > 0 or (is_layout_known and not labelled):
-                stack_ids.add(name)
-        directories = {
-            name: frames
-            for name, frames in group_by_directory(samples if stack_ids else []).items()
-            if name in stack_ids
-        }
-        if directories and _are_frame_directories(directories, layout, encoding, diagnostics):
-            stacks = [
-                join_directory(name or normalize_unicode(root.resolve().name), files)
-                for name, files in directories.items()
-            ]
-            samples = [
-                sample for sample in samples if sample.id.rpartition("/")[0] not in directories
-            ] + stacks
 
-    labelled_samples = []
-    for sample in samples:
-        parts = sample.id.split("/")
-        class_depth = class_depths.get(parts[0], default_depth)
-        label = parts[class_depth - 1] if len(parts) > class_depth else None
-        if labelled and label is None:
-            diagnostics.skipped[str(sample.display_path)] = "not in a class directory"
+def _label_files(
+    files: list[Sample], locations: dict[str, Location], pattern: re.Pattern[str] | None, listing: Listing
+) -> tuple[list[Sample], set[str]]:
+    """Return the files with their labels and splits, and the directories that could be stacks."""
+    subfolders = listing.layout.subfolders
+    has_splits = any(location.split for location in locations.values())
+    samples = []
+    stack_ids = set()
+    for file in files:
+        directory = get_parent_id(file)
+        split, parts = locations[directory]
+        label = parts[0] if parts else None
+        source = None
+        is_inside_class = len(parts) > 1
+        if pattern:
+            label = get_first_capture(match := pattern.search(file.id))
+            start, end = match.span(match.lastindex or 0) if match else (0, 0)
+            source = f"//{file.id[:start]}".split("/")[-2] or None  # The patient in PATIENT/CLASS.
+            is_inside_class = subfolders == "frames" or 0 < end <= directory.rfind("/")
+        if listing.labelled and has_splits and not split:
+            listing.diagnostics.skipped[str(file.display_path)] = "outside the train and test directories"
+        elif listing.labelled and not label:
+            reason = "does not match --labels" if pattern else "unlabelled: not in a class directory"
+            listing.diagnostics.skipped[str(file.display_path)] = reason
         else:
-            is_test = splits.get(parts[0]) == "test"
-            labelled_samples.append(
-                Sample(sample.id, sample.files, label, is_test=is_test, is_directory=sample.is_directory)
-            )
-    if samples and not labelled_samples:
+            samples.append(Sample(file.id, file.files, label, source, split=split))
+            # CLASS/images lies next to CLASS/masks. In unlabelled data, even the root can be a stack.
+            if (is_inside_class and (subfolders or not directory.lower().endswith("/images"))) or (
+                not listing.labelled and (subfolders or listing.encoding)
+            ):
+                stack_ids.add(directory)
+    return samples, stack_ids
+
+
+def _check_class_directories(
+    samples: list[Sample], locations: dict[str, Location], listing: Listing, *, has_stacks: bool
+) -> None:
+    """Raise InputError if the top directories may not be the classes."""
+    directories = {name: locations[name] for name in map(get_parent_id, samples)}
+    classes = defaultdict(set)
+    for split, parts in directories.values():
+        classes[get_split_kind(split or "")].add(parts[0])
+    if classes["train"] and classes["validation"] and classes["train"].isdisjoint(classes["validation"]):
         raise InputError(
-            f"{root} contains images, but no class directories. Create one subdirectory per class, "
-            "or pass a label table instead of the directory."
+            f"The validation split has other classes ({format_list(sorted(classes['validation']))}) than the "
+            "training split. Rename them, or omit the split with --exclude."
         )
-    if labelled and not (encoding or layout.stack) and (pattern := suggest_stack_pattern(labelled_samples)):
-        diagnostics.problems.append(
-            f"The names in {root}, such as {labelled_samples[0].id}, suggest one file per channel. To join "
-            f"them, pass --stack '{pattern}'. If each file is a sample, pass --stack '.+'."
-        )
-    return labelled_samples
+    pairs = {(parts[0], parts[1]) for _, parts in directories.values() if len(parts) > 1}
+    counts = Counter(name for _, name in pairs)
+    shared_names = sorted(name for name, count in counts.items() if count > 1)
+    if len(shared_names) < 2 or 2 * sum(counts[name] for name in shared_names) <= len(pairs):
+        return
+    example = next(sample for sample in samples if locations[get_parent_id(sample)].parts[1:])
+    top, inner, *_ = parts = locations[get_parent_id(example)].parts
+    groups = listing.layout.groups
+    if groups and get_first_capture(compile_pattern("--groups", groups).search(example.id)) == inner:
+        return
+
+    def format_option(level: int) -> str:
+        components = example.id.split("/")
+        index = len(components) - 1 - len(parts) + level if components[0] != top or level else 0
+        if level and len({len(location.parts) for location in directories.values()}) == 1:
+            # Counted from the end, the pattern also fits test data without the top directories.
+            return f"--labels '([^/]+){'/[^/]+' * (len(components) - 1 - index)}$'"
+        return f"--labels '^{'[^/]+/' * index}([^/]+)/'"
+
+    message = (
+        f"The top directories ({format_list(sorted({name for name, _ in pairs}))}) have the same "
+        f"subdirectories ({format_list(shared_names)}), so they may be patients, folds or splits. If the "
+        f"classes are {inner} and so on, pass {format_option(1)}. If they are {top} and so on, pass "
+        f"{format_option(0)}."
+    )
+    if has_stacks and (listing.layout.subfolders or all(re.search(r"\d", name) for name in shared_names)):
+        listing.diagnostics.notes.append(message)  # The specimens are numbered within each class.
+    else:
+        raise InputError(message)
 
 
-def _get_depth(directory: str) -> int:
-    return directory.count("/") + 1 if directory else 0
+def _skip_nested_copies(
+    files: list[Sample], locations: dict[str, Location], listing: Listing
+) -> list[Sample]:
+    """Return `files` without each directory that repeats the class directories next to it."""
+    top_names = {(split, parts[0]) for split, parts in locations.values() if parts}
+    nested_names = defaultdict(set)
+    for directory, (split, parts) in locations.items():
+        if names := {name for name in parts[1:] if (split, name) in top_names and name != parts[0]}:
+            nested_names[directory.removesuffix("/".join(parts)), parts[0]] |= names
+    for (prefix, top), names in nested_names.items():
+        if sum((prefix, name) not in nested_names for name in names) < 2:
+            continue
+        nested = [file for file in files if file.id.startswith(f"{prefix}{top}/")]
+        others = [file for file in files if not file.id.startswith(f"{prefix}{top}/")]
+        if _are_copies(nested, others, prefix):
+            reason = f"{prefix}{top}/ is a copy of the data set"
+            listing.diagnostics.skipped |= {str(file.display_path): reason for file in nested}
+            files = others
+        # Samples and classes may both be numbered.
+        elif listing.labelled and not listing.layout.labels and not all(map(str.isdecimal, names)):
+            raise InputError(
+                f"{prefix}{top}/ contains the class directories {format_list(sorted(names))} again, so it "
+                "may be a copy of the data set, but its files differ. Omit it with "
+                f"--exclude '/{prefix}{top}', or pass that directory as the data."
+            )
+    return files
 
 
-def _filter_by_split(samples: list[Sample], splits: dict[str, str], diagnostics: Diagnostics) -> list[Sample]:
-    """Return the samples inside the split directories, and record the others as skipped."""
-    diagnostics.notes += [
-        f"{name}/ is used for training too: cross-validation replaces the validation set."
-        for name, split in splits.items()
-        if split == "validation"
-    ]
-    for sample in samples:
-        if sample.id.partition("/")[0] not in splits:
-            diagnostics.skipped[str(sample.display_path)] = "outside the train and test directories"
-    return [sample for sample in samples if sample.id.partition("/")[0] in splits]
+def _are_copies(nested: Sequence[Sample], others: Sequence[Sample], prefix: str) -> bool:
+    """Return whether each of `nested` has the content of another sample, whose path ends its own."""
+    originals = {sample.id.removeprefix(prefix): sample.files[0] for sample in others}
+
+    def is_copy(sample: Sample) -> bool:
+        parts = sample.id.split("/")
+        candidates = (originals.get("/".join(parts[start:])) for start in range(1, len(parts) - 1))
+        return any(path and filecmp.cmp(path, sample.files[0], shallow=False) for path in candidates)
+
+    return all(map(is_copy, nested))
 
 
-def _are_frame_directories(
-    directories: dict[str, list[Sample]], layout: Layout, encoding: Encoding | None, diagnostics: Diagnostics
-) -> bool:
+def _are_stacks(stacks: list[Sample], directories: dict[str, list[Sample]], listing: Listing) -> bool:
     """Return whether each directory contains the frames of one sample, rather than separate samples."""
-    if layout.subfolders:
-        return layout.subfolders == "frames"
-    if encoding:
-        first_samples = [files[0] for files in directories.values()][:9]
-        return (
-            encoding.kind != "image"
-            and encoding.channels > 1
-            and find_majority(list(map(_is_single_frame, first_samples))) is True
-        )
-
+    diagnostics = listing.diagnostics
+    if listing.layout.subfolders:
+        return True
+    if encoding := listing.encoding:
+        has_frames = find_majority([_is_single_frame(files[0]) for files in [*directories.values()][:9]])
+        return encoding.kind != "image" and encoding.channels > 1 and has_frames is True
     if are_channel_directories(directories):
-        diagnostics.problems.append(
+        raise InputError(
             f"The directories {format_list(directories)} suggest one directory per channel. To join their "
             "files, pass a label table with one column of paths per channel. Otherwise, pass "
             "--subfolders frames or --subfolders images."
         )
-        return False
     file_counts = [len(files) for files in directories.values()]
-    if find_majority(file_counts) == 1 or min(file_counts) > MAX_FRAMES:
+    is_series = find_majority([stack.is_series for stack in stacks])
+    if not is_series and (find_majority(file_counts) == 1 or min(file_counts) > MAX_FRAMES):
         return False
-    stacks = [join_directory(name, files) for name, files in directories.items()]
-    majority_frame_names = find_majority([get_frame_names(stack.files) for stack in stacks])
-    if majority_frame_names or layout.frames:
-        diagnostics.has_inferred_frames = not layout.frames
+    if is_series or listing.layout.frames or find_majority([get_frame_names(stack) for stack in stacks]):
+        diagnostics.has_inferred_frames = not listing.layout.frames
         diagnostics.notes.append(
             "Each subdirectory is one sample. If it contains separate images, pass --subfolders images."
         )

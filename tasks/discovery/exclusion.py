@@ -3,7 +3,9 @@
 import glob
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from tasks.discovery.sample import Listing, Sample
 from tasks.runtime.text import normalize_unicode
 
 EXCLUDED_REASON = "matches --exclude"
@@ -25,3 +27,11 @@ def compile_exclusion(patterns: Sequence[str]) -> PathPredicate | None:
             for variant in (text, f"{text}/**")
         ]
     return re.compile("|".join(expressions)).match if expressions else None
+
+
+def skip_excluded_ids(container: Path, samples: list[Sample], listing: Listing) -> list[Sample]:
+    """Return the samples of `container` whose ids match no --exclude pattern, and record the others."""
+    is_excluded = compile_exclusion(listing.layout.exclude)
+    excluded_ids = {sample.id: None for sample in samples if is_excluded and is_excluded(sample.id)}
+    listing.diagnostics.skipped |= {f"{container}/{name}": EXCLUDED_REASON for name in excluded_ids}
+    return [sample for sample in samples if sample.id not in excluded_ids]

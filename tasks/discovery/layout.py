@@ -1,9 +1,13 @@
-"""User options that describe a data layout that cannot be inferred."""
+"""The options that overrule how data is read, and the description of how it was read."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator
+
+type _Repeatable = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value or ())
+]
 
 
 class Layout(BaseModel):
@@ -11,15 +15,18 @@ class Layout(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    labels: str | None = None
     groups: str | None = None
+    test_split: str | None = None
     frames: Literal["lights", "channels"] | None = None
+    channels: str | None = None
     stack: str | None = None
     subfolders: Literal["frames", "images"] | None = None
     images: Path | None = None
     path_column: str | None = None
     label_column: str | None = None
-    # Omitted from run.json if empty, so that earlier versions can read the file.
-    exclude: tuple[str, ...] = Field(default=(), exclude_if=lambda patterns: not patterns)
+    where: _Repeatable = ()
+    exclude: _Repeatable = ()
 
     @field_validator("groups")
     @classmethod
@@ -27,7 +34,14 @@ class Layout(BaseModel):
         """Return '' for "none". Both turn off the inference of groups from names and columns."""
         return "" if value == "none" else value
 
-    @field_validator("exclude", mode="before")
-    @classmethod
-    def _wrap_single_pattern(cls, value: object) -> object:
-        return (value,) if isinstance(value, str) else value
+
+class Description(BaseModel):
+    """How the data was read. `check` prints it, a run stores it, and prediction follows it."""
+
+    sources: dict[str, str] = {}  # files, labels, groups, folds, splits or channels → a noun phrase
+    path_column: str | None = None
+    label_column: str | None = None
+    has_inner_table: bool = False  # True if the label table was found inside a directory or archive.
+
+    def format_text(self) -> str:
+        return "; ".join(f"{part} from {source}" for part, source in self.sources.items())

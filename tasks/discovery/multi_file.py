@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from tasks.discovery.frames import get_frame_names, strip_identifier
 from tasks.discovery.sample import Diagnostics, Sample
 from tasks.formats.registry import TIFF_SUFFIXES
+from tasks.formats.series import sort_slices
 from tasks.runtime.errors import InputError
 from tasks.runtime.parallel import map_in_processes
 from tasks.runtime.text import (
@@ -20,10 +22,6 @@ from tasks.runtime.text import (
     normalize_unicode,
 )
 
-_BAND_PATTERN = re.compile(r"(?:^|[\W_])(?:B|[Bb]and[ _-]?)\d{1,2}(?:_\d+m)?$")  # B02, B02_10m or band_2
-_WORD_PATTERN = re.compile(r"\d+|[^\W\d_]+")
-# A UUID has a fixed length, so it can be separated from the channel number before it.
-_UUID_PATTERN = re.compile(r"(?i)[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|[\da-f]{32}(?![\da-f])")
 _IDENTIFIER_PATTERN = re.compile(r"[\dA-Za-z]{4}")
 
 
@@ -34,11 +32,6 @@ class StackName(NamedTuple):
     channel: str  # The matched text that is not `sample`.
     prefix: str  # The text before the match, which must be equal for the files of a sample.
     suffix: str  # The text after the match.
-
-
-def strip_identifier(name: str) -> str:
-    """Return `name` without UUIDs."""
-    return _UUID_PATTERN.sub("", name) if len(name) > 32 else name
 
 
 def split_stack_name(pattern: re.Pattern[str], name: str) -> StackName | None:
@@ -66,9 +59,18 @@ def group_by_directory(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     return samples_by_directory
 
 
-def join_directory(name: str, frames: Sequence[Sample]) -> Sample:
-    """Return one sample with the id `name` and the files of all `frames`."""
-    return Sample(name, _list_frame_files(frames), is_directory=True)
+def join_directories(directories: Mapping[str, Sequence[Sample]], root: Path) -> list[Sample]:
+    """Return one sample for each directory, with the files of its frames. `root` has the id ""."""
+    files = list(map(_list_frame_files, directories.values()))
+    stacks = []
+    for (name, frames), paths, slices in zip(
+        directories.items(), files, map_in_processes(sort_slices, files), strict=True
+    ):
+        name = name or normalize_unicode(root.resolve().name)
+        stacks.append(
+            replace(frames[0], id=name, files=slices or paths, is_directory=True, is_series=bool(slices))
+        )
+    return stacks
 
 
 def _list_frame_files(frames: Sequence[Sample], names: Sequence[StackName] = ()) -> tuple[Path, ...]:
@@ -108,7 +110,10 @@ def join_by_name(samples: Sequence[Sample], stack: str, diagnostics: Diagnostics
             f"--stack '{stack}' does not match {format_list(unmatched)}. "
             "Change the pattern, or omit these files with --exclude."
         )
-    joined = [Sample(key, _list_frame_files(frames, names[key])) for key, frames in stacks.items()]
+    joined = [
+        replace(frames[0], id=key, files=_list_frame_files(frames, names[key]))
+        for key, frames in stacks.items()
+    ]
     if stack.endswith(r"\d+") and len(joined) > 2 and _has_varying_channels(joined, list(names.values())):
         diagnostics.problems.append(
             f"--stack '{stack}' matches other channel numbers in each sample, so their order is unknown. "
@@ -123,7 +128,7 @@ def _has_varying_channels(stacks: Sequence[Sample], names: Sequence[Sequence[Sta
     return (
         has_identifier
         and not find_majority([tuple(name.channel for name in parts) for parts in names])
-        and not find_majority([get_frame_names(stack.files) for stack in stacks])
+        and not find_majority([get_frame_names(stack) for stack in stacks])
     )
 
 
@@ -157,51 +162,3 @@ def _try_list_ome_files(path: Path) -> tuple[Path, ...] | str:
         return list_ome_files(path)
     except InputError as error:
         return str(error)
-
-
-def get_frame_names(files: Sequence[Path]) -> tuple[str, ...]:
-    """Return the parts of the file names that differ: ("1", "2") for A01_w01.tif and A01_w02.tif."""
-    stems = [strip_identifier(path.stem) for path in files]
-    if len(set(stems)) < len(stems):  # Only the identifiers distinguish the files.
-        stems = [path.stem for path in files]
-    words = [
-        [str(int(word)) if word.isdecimal() else word for word in _WORD_PATTERN.findall(stem.casefold())]
-        for stem in stems
-    ]
-    constant_indices = {
-        index for index, column in enumerate(zip(*words, strict=False)) if len(set(column)) == 1
-    }
-    return tuple(
-        " ".join(word for index, word in enumerate(name) if index not in constant_indices) for name in words
-    )
-
-
-def is_numbered(sample: Sample) -> bool:
-    """Return whether `sample` is a directory whose frame names are all numbers, but not band numbers."""
-    return (
-        sample.is_directory
-        and all(map(str.isdecimal, get_frame_names(sample.files)))
-        and not all(_BAND_PATTERN.search(path.stem) for path in sample.files)
-    )
-
-
-def find_frame_name_problems(samples: Sequence[Sample]) -> list[str]:
-    """Return a problem for each stack that has the majority's frame count but other frame names."""
-    stacks = [sample for sample in samples if len(sample.files) > 1]
-    names = [get_frame_names(sample.files) for sample in stacks]
-    majority_names = find_majority(names)
-    return [
-        f"{sample.display_path} has the frames {format_list(frame_names, 20)}; "
-        f"most samples have {format_list(majority_names, 20)}. "
-        "Rename its files or remove it."
-        for sample, frame_names in zip(stacks, names, strict=True)
-        if majority_names
-        and frame_names != majority_names
-        and len(frame_names) == len(majority_names)
-        and not (_is_consecutive(frame_names) and _is_consecutive(majority_names) and sample.is_directory)
-    ]
-
-
-def _is_consecutive(names: tuple[str, ...]) -> bool:
-    """Return whether `names` are consecutive numbers. A camera's counter can start at any value."""
-    return all(map(str.isdecimal, names)) and int(names[-1]) - int(names[0]) == len(names) - 1

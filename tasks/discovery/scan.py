@@ -1,37 +1,36 @@
 """Listing the samples of a directory or a label table, without decoding pixels."""
 
+import re
 import statistics
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from tasks.discovery.containers.archive import extract_archive, find_data_path
+from tasks.discovery.containers.archive import extract_archive, find_data_directory
 from tasks.discovery.containers.npz import list_npz_samples
 from tasks.discovery.containers.parquet import has_embedded_images, list_parquet_samples
 from tasks.discovery.containers.staging import is_staged, restore_paths
+from tasks.discovery.derived_images import skip_derived_images
 from tasks.discovery.directories import list_directory_samples
 from tasks.discovery.exclusion import EXCLUDED_REASON, compile_exclusion
-from tasks.discovery.label_tables.labels import check_class_labels
-from tasks.discovery.label_tables.rows import list_table_samples
-from tasks.discovery.layout import Layout
-from tasks.discovery.multi_file import complete_ome_sets, find_frame_name_problems, is_numbered
-from tasks.discovery.sample import Diagnostics, Sample
+from tasks.discovery.frames import is_numbered, match_channels, resample_series
+from tasks.discovery.label_tables.labels import check_class_labels, find_spelling_conflicts
+from tasks.discovery.label_tables.rows import list_table_samples, read_label_table, record_unlisted_files
+from tasks.discovery.layout import Description, Layout
+from tasks.discovery.multi_file import complete_ome_sets
+from tasks.discovery.sample import Diagnostics, Listing, Sample
+from tasks.discovery.sources import assign_groups
+from tasks.discovery.splits import separate_test_samples
+from tasks.discovery.table_search import list_inner_table_samples
 from tasks.discovery.walk import get_conversion_advice, is_image_file, list_image_files
 from tasks.formats.encoding import Encoding
 from tasks.formats.images import open_image
 from tasks.io.tables import TABLE_SUFFIXES
 from tasks.runtime.errors import InputError
 from tasks.runtime.parallel import map_in_processes
-from tasks.runtime.text import (
-    compile_pattern,
-    find_majority,
-    format_count,
-    format_list,
-    get_first_capture,
-    normalize_unicode,
-)
+from tasks.runtime.text import find_majority, format_list, normalize_unicode
 
 _MAX_PROBLEMS_SHOWN = 40
 
@@ -46,6 +45,8 @@ class Manifest:
     frame_kind: Literal["lights", "channels"] | None  # None: channels, unless the samples are single images
     is_labelled: bool
     test: Manifest | None = None
+    channel_names: tuple[str, ...] = ()
+    description: Description = field(default_factory=Description)
 
     def iter_chunks(self, size: int) -> Iterator[Manifest]:
         """Yield manifests of at most `size` samples, in order. Only the first has the diagnostics."""
@@ -57,117 +58,127 @@ class Manifest:
 
 
 def list_samples(
-    data: Path, layout: Layout, *, labelled: bool = True, encoding: Encoding | None = None
+    data: Path,
+    layout: Layout,
+    *,
+    labelled: bool = True,
+    encoding: Encoding | None = None,
+    stored_encoding: Encoding | None = None,
+    inherited: Layout | None = None,
+    follows_table: bool = False,
 ) -> Manifest:
     """Return the manifest of a directory of class directories, a label table or a container.
 
-    If `labelled` is False, `data` may also be one sample or a directory of samples, and the test split is
-    not separated. A run's `encoding` distinguishes a directory of frames from a directory of images.
     The samples of a container must be listed and decoded inside one `stage_containers` block.
+
+    labelled: if False, `data` may also be one sample or a directory of samples, and has no test split.
+    encoding: for new data, that of the run. It tells a directory of frames from a directory of images.
+    stored_encoding: for training data, that of the run that it continues. It orders the channels.
+    inherited: options that apply to a label table if it has their columns.
+    follows_table: whether the run read a table inside its directory, as prediction then does.
     """
-    diagnostics = Diagnostics()
-    source = data
-    if data.suffix.lower() == ".zip" and data.is_file():
-        source = find_data_path(extract_archive(data), layout)
-        layout = layout.model_copy(update={"images": None})  # An archive contains its images.
-    samples = _list_source_samples(source, layout, diagnostics, labelled=labelled, encoding=encoding)
-    if source != data and source.is_file():
-        diagnostics.problems += [
-            f"{source} names {file}, which is outside the archive. Correct the row."
-            for sample in samples
-            for file in sample.files
-            if not is_staged(file)
-        ]
-    if labelled and not encoding:
-        if not source.is_dir():
-            check_class_labels(source, [sample.label for sample in samples if sample.label])
+    listing = Listing(layout, labelled, encoding, inherited or Layout(), follows_table)
+    if labelled and encoding:  # Test data need not have the columns that select the training rows.
+        listing = Listing(layout.model_copy(update={"where": ()}), True, encoding, Layout(where=layout.where))
+    diagnostics = listing.diagnostics
+    samples = assign_groups(list_source_samples(data, listing), listing)
+    if labelled and any(sample.cells for sample in samples):
+        diagnostics.problems += find_spelling_conflicts(data, samples)
+    if listing.is_training:
+        if listing.description.label_column and not layout.labels:
+            check_class_labels(data, samples, listing.description.label_column)
         if layout.exclude and EXCLUDED_REASON not in diagnostics.skipped.values():
             diagnostics.notes.append(f"--exclude matches nothing: {format_list(layout.exclude)}.")
-    diagnostics.skipped = {restore_paths(path): reason for path, reason in diagnostics.skipped.items()}
-    diagnostics.notes = list(map(restore_paths, diagnostics.notes))
-
-    if layout.groups and labelled and not any(sample.group for sample in samples):
-        samples = _assign_groups(samples, layout.groups, diagnostics)
-    diagnostics.problems += find_frame_name_problems(samples)
-    test_samples = []
-    if labelled and (train_samples := [sample for sample in samples if not sample.is_test]):
-        test_samples = [sample for sample in samples if sample.is_test]
-        samples = train_samples
     if not samples:
-        raise create_input_error(
-            diagnostics.problems or [f"{data} contains no usable images. Check the path."]
-        )
+        reasons = format_list(dict.fromkeys(diagnostics.skipped.values()))
+        remedy = f"Everything was skipped ({reasons})." if reasons else "Check the path."
+        raise create_input_error(diagnostics.problems or [f"{data} contains no usable images. {remedy}"])
+    samples, test_samples = separate_test_samples(samples, listing) if labelled else (samples, [])
+    return create_manifest(data, samples, test_samples, listing, encoding or stored_encoding)
 
-    frame_kind = layout.frames or ("lights" if find_majority(list(map(is_numbered, samples))) else None)
-    test_manifest = (
-        Manifest(data, test_samples, Diagnostics(), frame_kind, labelled) if test_samples else None
+
+def create_manifest(
+    data: Path, samples: list[Sample], test_samples: list[Sample], listing: Listing, encoding: Encoding | None
+) -> Manifest:
+    """Return the manifest of the samples, with their frames in the order and depth of `encoding`."""
+    frame_kind = listing.layout.frames or ("lights" if find_majority([*map(is_numbered, samples)]) else None)
+    matched, channel_names = match_channels(samples + test_samples, listing, encoding)
+    matched = resample_series(matched, listing, encoding, len(samples))
+    if frame_kind == "lights":
+        channel_names = ()
+    elif channel_names:
+        listing.description.sources["channels"] = f"the names {format_list(channel_names, 20)}"
+    diagnostics = listing.diagnostics
+    diagnostics.skipped = {restore_paths(path): reason for path, reason in diagnostics.skipped.items()}
+    if listing.is_training or listing.description.path_column:
+        diagnostics.notes.insert(0, f"Read {listing.description.format_text()}.")
+    diagnostics.notes = list(dict.fromkeys(map(restore_paths, diagnostics.notes)))
+    test = Manifest(data, matched[len(samples) :], Diagnostics(), frame_kind, True) if test_samples else None
+    return Manifest(
+        data,
+        matched[: len(samples)],
+        diagnostics,
+        frame_kind,
+        listing.labelled,
+        test,
+        channel_names,
+        listing.description,
     )
-    return Manifest(data, samples, diagnostics, frame_kind, labelled, test_manifest)
 
 
-def _list_source_samples(
-    data: Path, layout: Layout, diagnostics: Diagnostics, *, labelled: bool, encoding: Encoding | None
-) -> list[Sample]:
-    is_excluded = compile_exclusion(layout.exclude)
+def list_source_samples(data: Path, listing: Listing) -> list[Sample]:
+    """Return the samples of `data`, before groups, splits and channels are resolved."""
+    layout = listing.layout
+    diagnostics = listing.diagnostics
     suffix = data.suffix.lower()
     if data.is_dir():
-        files = list_image_files(data, diagnostics, is_excluded=is_excluded)
-        if files or not (shards := _list_shards(data, layout)):
-            if layout.images or layout.path_column or layout.label_column:
-                diagnostics.notes.append(f"{data} is a directory, so the label table options have no effect.")
-            return list_directory_samples(
-                data, files, layout, diagnostics, labelled=labelled, encoding=encoding
-            )
-        diagnostics.problems.clear()  # The walk reported the shards as files that are not images.
-        diagnostics.skipped = {
-            path: reason for path, reason in diagnostics.skipped.items() if reason == EXCLUDED_REASON
-        }
-        samples = list_parquet_samples(shards, data, layout, diagnostics, labelled=labelled)
-    elif not data.exists():
+        return _list_tree_samples(data, listing, is_archive=False)
+    if not data.exists():
         raise InputError(f"{data} does not exist. Pass a directory of class directories or a label table.")
-    elif suffix == ".npz":
-        samples = list_npz_samples(data, diagnostics, labelled=labelled)
-    elif suffix == ".parquet" and has_embedded_images(data, layout):
-        samples = list_parquet_samples([data], data.parent, layout, diagnostics, labelled=labelled)
-    elif suffix in (*TABLE_SUFFIXES, ".txt"):
-        return list_table_samples(data, layout, diagnostics, labelled=labelled)
-    elif advice := get_conversion_advice(data.name):
+    if suffix == ".zip":
+        listing = replace(listing, layout=layout.model_copy(update={"images": None}))
+        samples = _list_tree_samples(find_data_directory(extract_archive(data)), listing, is_archive=True)
+        diagnostics.problems += [
+            f"A table in {data} names {file}, which is outside the archive. Correct the row."
+            for sample in samples
+            for file in sample.files
+            if sample.cells and not is_staged(file)
+        ]
+        return samples
+    if suffix == ".npz":
+        return list_npz_samples(data, listing)
+    if suffix == ".parquet" and has_embedded_images(data, layout):
+        if match := re.search(r"-of-0*([2-9]|[1-9]\d+)\b", data.stem):
+            diagnostics.notes.append(f"{data} is one of {match[1]} shards. To read all, pass the directory.")
+        return list_parquet_samples(data, listing)
+    if suffix in (*TABLE_SUFFIXES, ".txt", ".xml"):
+        samples = list_table_samples(read_label_table(data, listing), data.parent, listing)
+        record_unlisted_files(samples, diagnostics)
+        return samples
+    if advice := get_conversion_advice(data.name):
         raise InputError(f"{data} has an unsupported format. {advice}")
-    elif is_image_file(data) and not labelled:
+    if is_image_file(data) and not listing.labelled:
         return complete_ome_sets([Sample(normalize_unicode(data.name), (data,))], diagnostics)
-    else:
-        raise InputError(
-            f"{data} is neither a directory nor a label table (CSV, TSV, Excel or Parquet), "
-            "nor a .zip or .npz file. If it is another kind of archive, extract it."
-        )
-    excluded_ids = {sample.id: None for sample in samples if is_excluded and is_excluded(sample.id)}
-    diagnostics.skipped |= {f"{data}/{sample_id}": EXCLUDED_REASON for sample_id in excluded_ids}
-    return [sample for sample in samples if sample.id not in excluded_ids]
+    raise InputError(
+        f"{data} is neither a directory nor a label table (CSV, TSV, Excel, JSON Lines or Parquet), "
+        "nor a .zip or .npz file. If it is another kind of archive, extract it."
+    )
 
 
-def _list_shards(root: Path, layout: Layout) -> list[Path]:
-    """Return the Parquet files with embedded images under `root`."""
-    is_excluded = compile_exclusion([".*", *layout.exclude])
-    return [
-        path
-        for path in sorted(root.rglob("*.parquet"))
-        if not (is_excluded and is_excluded(path.relative_to(root).as_posix()))
-        and has_embedded_images(path, layout)
-    ]
-
-
-def _assign_groups(samples: list[Sample], groups: str, diagnostics: Diagnostics) -> list[Sample]:
-    pattern = compile_pattern("--groups", groups)
-    grouped_samples = [
-        replace(sample, group=get_first_capture(pattern.search(sample.id))) for sample in samples
-    ]
-    if unmatched_ids := [sample.id for sample in grouped_samples if sample.group is None]:
-        diagnostics.problems.append(
-            f"--groups '{groups}' is not a column of a label table and does not match "
-            f"{format_count(len(unmatched_ids), 'id')}: {format_list(unmatched_ids)}. "
-            "Every sample needs a group."
-        )
-    return grouped_samples
+def _list_tree_samples(root: Path, listing: Listing, *, is_archive: bool) -> list[Sample]:
+    layout = listing.layout
+    files = list_image_files(root, listing.diagnostics, is_excluded=compile_exclusion(layout.exclude))
+    files = skip_derived_images(files, layout, listing.diagnostics)
+    has_table_options = layout.images or layout.path_column or layout.label_column or layout.where
+    # Prediction classifies every image of a directory, unless the run's table was inside one too.
+    reads_tables = listing.labelled or is_archive or has_table_options or listing.follows_table or not files
+    if reads_tables and (samples := list_inner_table_samples(root, files, listing)) is not None:
+        return samples
+    if layout.where:
+        raise InputError(f"--where needs a label table, and {root} has none. Use --exclude instead.")
+    if has_table_options:
+        listing.diagnostics.notes.append(f"{root} has no label table, so the table options have no effect.")
+    return list_directory_samples(root, files, listing)
 
 
 def create_input_error(problems: list[str]) -> InputError:
@@ -185,7 +196,8 @@ def compute_median_side(manifest: Manifest) -> int:
 
     All samples are measured, so that the result does not depend on file names.
     """
-    sides = map_in_processes(_read_longer_side, [sample.files for sample in manifest.samples])
+    sides = [max(sample.image.frames.shape[2:]) for sample in manifest.samples if sample.image]
+    sides += map_in_processes(_read_longer_side, [sample.files for sample in manifest.samples])
     return statistics.median_low([side for side in sides if side] or [1])
 
 

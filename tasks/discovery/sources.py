@@ -1,11 +1,43 @@
-"""Whether metadata that names each sample's source, such as a patient, can serve as groups."""
+"""Groups from metadata: --groups, a column that names each sample's source, or a directory."""
 
+import re
 import statistics
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from tasks.discovery.sample import Listing, Sample
+from tasks.io.tables import normalize_header
+from tasks.runtime.text import compile_pattern, find_majority, format_count, format_list, get_first_capture
 
 _MIN_SOURCE_COUNT = 5
 _MIN_SOURCES_PER_CLASS = 2
+# Each kind of source can contain the later ones, whose numbers may start again in it.
+_SOURCES = (
+    *("group", "patient", "subject", "participant", "donor", "animal", "mouse", "individual"),
+    *("case", "lesion", "scan", "video", "slide", "plate", "well"),
+)
+_SOURCE_PATTERN = re.compile(f"({'|'.join(_SOURCES)})(?:id|uid|no|nr|num|number|name|code|barcode)?")
+_PLACEHOLDER_PATTERN = re.compile(r"(?i)anon(?:ym\w*)?|unknown|none|null|nan|#?n/?a|no ?id|x{3,}|\W*")
+
+
+def get_source_rank(header: str) -> int | None:
+    """Return the index in `_SOURCES` of the source that a column names, if it names one."""
+    match = _SOURCE_PATTERN.fullmatch(normalize_header(header))
+    return _SOURCES.index(match[1]) if match else None
+
+
+def clear_placeholders(sources: Sequence[str | None], labels: Sequence[Hashable]) -> list[str | None]:
+    """Return `sources` with None for each value that stands for an unknown source.
+
+    That is a word such as "Anonymous" or "N/A", or a value that most samples of several classes have.
+    """
+    placeholders = {source for source in set(sources) if _PLACEHOLDER_PATTERN.fullmatch(source or "")}
+    if majority := find_majority(sources):
+        counts = Counter(label for source, label in zip(sources, labels, strict=True) if source == majority)
+        if sum(2 * counts[label] > count for label, count in Counter(labels).items()) > 1:
+            placeholders.add(majority)
+    return [None if source in placeholders else source for source in sources]
 
 
 def can_group_by(sources: Sequence[str | None], labels: Sequence[Hashable]) -> bool:
@@ -16,3 +48,81 @@ def can_group_by(sources: Sequence[str | None], labels: Sequence[Hashable]) -> b
         return False
     source_counts = Counter(label for _, label in set(known_pairs))
     return statistics.median_low(source_counts[label] for _, label in known_pairs) >= _MIN_SOURCES_PER_CLASS
+
+
+def _list_columns(samples: Sequence[Sample]) -> list[str]:
+    return list(dict.fromkeys(name for sample in samples for name in sample.cells or ()))
+
+
+def _read_column(samples: Sequence[Sample], column: str) -> list[str | None]:
+    return [(sample.cells or {}).get(column) or None for sample in samples]
+
+
+def capture_values(samples: list[Sample], option: str, text: str) -> tuple[list[str | None], str, list[str]]:
+    """Return each sample's value for a REGEX|COLUMN option, the source, and a problem if one is missing."""
+    if columns := [name for name in _list_columns(samples) if name.casefold() == text.strip().casefold()]:
+        values = _read_column(samples, columns[0])
+        source = f"the column {columns[0]}"
+        cause = "is a column with empty cells for"
+    else:
+        pattern = compile_pattern(option, text)
+        values = [get_first_capture(pattern.search(sample.id)) for sample in samples]
+        source = f"the pattern '{text}'"
+        cause = "is not a column of a label table, and does not match"
+    if not (ids := [sample.id for sample, value in zip(samples, values, strict=True) if value is None]):
+        return values, source, []
+    remedy = "Every sample needs a value. Correct it, or omit them with --exclude."
+    return (
+        values,
+        source,
+        [f"{option} '{text}' {cause} {format_count(len(ids), 'id')}: {format_list(ids)}. {remedy}"],
+    )
+
+
+def assign_groups(samples: list[Sample], listing: Listing) -> list[Sample]:
+    """Return `samples` with their groups. On entry, `Sample.group` is a directory that may be a source."""
+    option = listing.layout.groups if listing.labelled else None
+    groups: Sequence[str | None] = [None] * len(samples)
+    source = None
+    if option:
+        groups, source, problems = capture_values(samples, "--groups", option)
+        listing.diagnostics.problems += problems
+    elif option is None and (inferred := _infer_sources(samples, listing)):
+        source, values = inferred
+        # A sample of unknown source is a group of its own.
+        groups = [value or sample.id for sample, value in zip(samples, values, strict=True)]
+    if source:
+        listing.description.sources["groups"] = source
+    return [
+        sample if sample.group == group else replace(sample, group=group)
+        for sample, group in zip(samples, groups, strict=True)
+    ]
+
+
+def _infer_sources(samples: list[Sample], listing: Listing) -> tuple[str, list[str | None]] | None:
+    """Return the source of the highest rank that can give groups, or another that contains it."""
+    used_columns = (listing.description.label_column, listing.description.path_column)
+    ranks = {name: rank for name in _list_columns(samples) if (rank := get_source_rank(name)) is not None}
+    names = sorted((name for name in ranks if name not in used_columns), key=ranks.__getitem__)
+    if names and ranks[names[0]] == 0:
+        return f"the column {names[0]}", _read_column(samples, names[0])
+    if not listing.labelled:
+        return None
+    labels = [sample.label for sample in samples]
+    candidates = {
+        f"the column {name}": clear_placeholders(_read_column(samples, name), labels) for name in names
+    }
+    candidates["the directories"] = [sample.group for sample in samples]
+    has_folds = any(sample.fold for sample in samples)
+    chosen = None
+    for source, values in candidates.items():
+        if has_folds or not can_group_by(values, labels):
+            continue
+        pairs = set(zip(chosen[1], values, strict=True)) if chosen else set()
+        if not chosen or (all(values) and len({*chosen[1]}) == len(pairs) > len(set(values))):
+            chosen = source, values
+    if not chosen and listing.is_training:
+        listing.diagnostics.notes += [
+            f"If samples with the same {name} are related, pass --groups '{name}'." for name in names
+        ]
+    return chosen

@@ -1,114 +1,124 @@
-"""Recognizing the top-level directories that are not classes: splits, and nested copies of the data."""
+"""The splits of the data: recognizing their names and directories, and separating the test samples."""
 
-import filecmp
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
 
-from tasks.discovery.sample import SPLIT_NAMES, Diagnostics, Sample
+from tasks.discovery.sample import Listing, Sample
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list
 
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 _WORD_PATTERN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _GENERIC_WORDS = ("dataset", "set", "data", "images", "image", "imgs", "img", "split")
 _SPLIT_WORD_PATTERN = re.compile(f"({'|'.join(SPLIT_NAMES)})(?:{'|'.join(_GENERIC_WORDS)})?")
 
 
-def parse_split_name(name: str) -> tuple[str, str] | None:
-    """Return the split that `name` contains and its other words: ("train", "seg") for seg_train.
+class Location(NamedTuple):
+    split: str | None
+    parts: list[str]  # The other components of the directory; empty if it has no class.
 
-    Numbers and generic words, such as "set", are omitted.
-    """
+
+def _parse_split_name(name: str) -> tuple[str | None, list[str]]:
+    """Return the split that `name` contains and its other words: ("train", ["seg"]) for seg_train_2."""
     words = [word.lower() for word in _WORD_PATTERN.findall(name)]
-    matches = [match for word in words if (match := _SPLIT_WORD_PATTERN.fullmatch(word))]
-    if len(matches) != 1:
-        return None
-    affixes = [word for word in words if word not in (matches[0][0], *_GENERIC_WORDS) and word.isalpha()]
-    return SPLIT_NAMES[matches[0][1]], " ".join(affixes)
+    matches = {word: match[1] for word in words if (match := _SPLIT_WORD_PATTERN.fullmatch(word))}
+    affixes = [word for word in words if word not in (*matches, *_GENERIC_WORDS) and word.isalpha()]
+    return SPLIT_NAMES[matches.popitem()[1]] if len(matches) == 1 else None, affixes
 
 
-def find_split_directories(directories: Collection[str], *, labelled: bool) -> dict[str, str]:
-    """Return the split of each directory that contains class directories, or {} if there are no splits.
+def get_split_kind(path: str) -> str | None:
+    """Return "train", "validation" or "test" for the last component of `path` that names a split."""
+    return next(filter(None, (_parse_split_name(name)[0] for name in path.split("/")[::-1])), None)
 
-    directories: the relative path of every directory that contains an image.
+
+def locate_directories(
+    directories: Collection[str], test_split: str | None, labels: Collection[str | None] = ()
+) -> dict[str, Location]:
+    """Return the split and the remaining components of each of the relative `directories`.
+
+    Splits are at the top, or inside each top directory. A name in `labels`, from --labels, is no split.
     """
-    children: dict[str, set[str]] = defaultdict(set)  # "" stands for the images of the directory itself.
-    for directory in filter(None, directories):
-        name, _, remainder = directory.partition("/")
-        children[name].add(remainder.partition("/")[0])
-
-    def are_splits(splits: dict[str, str]) -> bool:
-        # "train" can also be a class name, next to "bus" and "car".
-        return "train" in splits.values() and (len(splits) > 1 or len(children) == 1)
-
-    splits = {name: SPLIT_NAMES[name.lower()] for name in children if name.lower() in SPLIT_NAMES}
-    if not are_splits(splits):
-        parsed = {name: result for name in children if (result := parse_split_name(name))}
-        splits = {name: split for name, (split, _) in parsed.items()}
-        # "test_tube" is a class, next to "freight_train".
-        affixes = {affix for _, affix in parsed.values()}
-        if not are_splits(splits) or (len(splits) > 1 and len(set(splits.values())) == 1):
-            return {}
-        if len(splits) == 1 and (affixes != {""} or any("" in names for names in children.values())):
-            return {}
-        if len(affixes) > 1:
-            if labelled and len(set.intersection(*(children[name] for name in splits)) - {""}) > 1:
-                raise InputError(
-                    f"The directories {format_list(splits, 6)} may be splits or classes. Name splits train, "
-                    "val and test, and omit others with --exclude. If they are classes, rename them."
-                )
-            return {}
-    # Extracting an archive often repeats its name: seg_train/seg_train/forest.
-    return {
-        f"{name}/{name}" if children[name] == {name} and f"{name}/{name}" not in directories else name: split
-        for name, split in splits.items()
-    }
+    paths = {directory: directory.split("/") if directory else [] for directory in directories}
+    for level in (0, 1):
+        children = defaultdict(set)
+        for parts in paths.values():
+            if len(parts) > level:
+                name, *rest = parts[level:]
+                # Extracting an archive often repeats its name: seg_train/seg_train/forest.
+                children[name].update(rest[1:2] if rest[:1] == [name] and rest[1:] else rest[:1])
+        splits = _select_splits(children, test_split).difference(labels)
+        parents = {tuple(parts[:level]) for parts in paths.values() if splits & {*parts[level : level + 1]}}
+        if splits and parents == {tuple(parts[:level]) for parts in paths.values() if parts}:
+            break
+    else:
+        return {directory: Location(None, parts) for directory, parts in paths.items()}
+    classes = {name for split in splits if get_split_kind(split) == "train" for name in children[split]}
+    locations = dict.fromkeys(paths, Location(None, []))
+    for directory, parts in paths.items():
+        if len(parts) > level and (split := parts[level]) in splits:
+            rest = parts[level + 1 :]
+            rest = rest[1:] if rest[:1] == [split] and split not in children[split] else rest
+            # In val/images or test/unknown, the only subdirectory is not a class.
+            is_unsorted = not level and len(children[split]) == 1 < len(classes - children[split])
+            is_unsorted = is_unsorted and not classes & children[split]
+            locations[directory] = Location(split, [] if is_unsorted else parts[:level] + rest)
+    return locations
 
 
-def skip_nested_copies(
-    samples: list[Sample],
-    directories: Collection[str],
-    prefix: str,
-    diagnostics: Diagnostics,
-    *,
-    labelled: bool,
-) -> list[Sample]:
-    """Return `samples` without each directory that repeats the class directories next to it.
+def _select_splits(children: dict[str, set[str]], test_split: str | None) -> set[str]:
+    """Return the directories that are splits, given the subdirectories of each.
 
-    prefix: the path of the parent of the class directories, which is empty or ends with a slash.
+    "train" can also be a class, next to "bus". It is a split if it is alone, or next to a directory that is
+    named like another split or has the same subdirectories.
     """
-    paths = [name.removeprefix(prefix).split("/") for name in directories if name and name.startswith(prefix)]
-    top_level_names = {path[0] for path in paths}
-    nested_names: dict[str, set[str]] = defaultdict(set)
-    for name, *descendants in paths:
-        nested_names[name] |= top_level_names.intersection(descendants) - {name}
-    classes = {name for name, names in nested_names.items() if not names}
-    for name, names in nested_names.items():
-        if len(names & classes) < 2:
-            continue
-        nested = [sample for sample in samples if sample.id.startswith(f"{prefix}{name}/")]
-        others = [sample for sample in samples if not sample.id.startswith(f"{prefix}{name}/")]
-        if _are_copies(nested, others, prefix):
-            diagnostics.skipped |= {
-                str(sample.display_path): f"{prefix}{name}/ is a copy of the data set" for sample in nested
-            }
-            samples = others
-        elif labelled and not all(map(str.isdecimal, names)):  # Samples and classes may both be numbered.
+    parsed = {name: _parse_split_name(name) for name in children}
+    train_names = [name for name, (kind, _) in parsed.items() if kind == "train"]
+    if not (anchor := min(train_names, key=len, default=test_split if test_split in children else None)):
+        return set()
+    # "test_tube" is a class, next to "freight_train".
+    named = {name for name, (kind, affixes) in parsed.items() if kind and affixes == parsed[anchor][1]}
+    alike = {name for name in children if len(children[name] & children[anchor]) > 1}
+    is_alone = len(children) == 1 and bool(children[anchor]) and not parsed[anchor][1]
+    if test_split in children or is_alone or len(alike) > 1 or len({parsed[name][0] for name in named}) > 1:
+        return named | alike | children.keys() & {test_split}
+    return set()
+
+
+def separate_test_samples(samples: list[Sample], listing: Listing) -> tuple[list[Sample], list[Sample]]:
+    """Return the training samples and the test samples. A split with an unknown name is an error."""
+    option = listing.layout.test_split
+    column, _, value = (option or "").rpartition("=")
+    if column and any(column in (sample.cells or ()) for sample in samples):
+        samples = [replace(sample, split=(sample.cells or {}).get(column)) for sample in samples]
+        listing.description.sources["splits"] = f"the column {column}"
+    kinds = {name: get_split_kind(name) for name in dict.fromkeys(s.split for s in samples) if name}
+    test_names = [name for name in kinds if value in (name, *name.split("/"))]
+    if listing.is_training and option not in (None, "none") and not test_names:
+        raise InputError(
+            f"--test-split '{option}' matches no split. The data has: {format_list(kinds, 10) or 'none'}."
+        )
+    if not test_names and not (option == "none" and listing.is_training):
+        test_names = [name for name, kind in kinds.items() if kind == "test"]
+        if len(kinds) > 1 and (unknown_names := [name for name, kind in kinds.items() if not kind]):
             raise InputError(
-                f"{prefix}{name}/ contains the class directories {format_list(sorted(names))} again, so it "
-                "may be a copy of the data set, but its files differ. Omit it with "
-                f"--exclude '/{prefix}{name}', or pass that directory as the data."
+                f"{format_list(kinds, 10)} may be splits, but {format_list(unknown_names, 10)} is not train, "
+                f"val or test. To test on it, pass --test-split '{unknown_names[0]}'. To train on all "
+                "splits, pass --test-split 'none'. To omit it, pass --exclude or --where."
             )
-    return samples
-
-
-def _are_copies(nested: Sequence[Sample], others: Sequence[Sample], prefix: str) -> bool:
-    """Return whether each of `nested` has the content of another sample, whose path ends its own."""
-    originals = {sample.id.removeprefix(prefix): sample.files[0] for sample in others}
-
-    def is_copy(sample: Sample) -> bool:
-        parts = sample.id.split("/")
-        candidates = (originals.get("/".join(parts[start:])) for start in range(1, len(parts) - 1))
-        return any(path and filecmp.cmp(path, sample.files[0], shallow=False) for path in candidates)
-
-    return all(map(is_copy, nested))
+    train_samples = [sample for sample in samples if sample.split not in test_names]
+    if not train_samples:
+        return samples, []
+    if listing.is_training and len(kinds) > 1 and not column:
+        listing.diagnostics.notes += [
+            f"The split {name} is used for training too: cross-validation replaces a validation set."
+            for name, kind in kinds.items()
+            if kind != "train" and name not in test_names
+        ]
+    return train_samples, [sample for sample in samples if sample.split in test_names]

@@ -17,6 +17,7 @@ from tasks.formats.registry import (
 )
 from tasks.runtime.text import format_count, format_list, get_natural_sort_key, normalize_unicode
 
+NOT_IMAGE_REASON = "not an image"
 _SYSTEM_NAMES = frozenset(
     {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "dicomdir"}
 )
@@ -62,7 +63,7 @@ def list_image_files(
         if not is_readable and not (unsupported_format and unsupported_format.is_always_image):
             other_paths.append(path)
             diagnostics.skipped[str(path)] = (
-                f"{unsupported_format.name} files are not read" if unsupported_format else "not an image"
+                f"{unsupported_format.name} files are not read" if unsupported_format else NOT_IMAGE_REASON
             )
         elif _has_converted_copy(path.name, sibling_names):
             diagnostics.skipped[str(path)] = "a converted copy exists"

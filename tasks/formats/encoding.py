@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tasks.formats.pixels import Pixels
 
@@ -25,6 +25,8 @@ class Encoding(BaseModel):
     kind: FrameKind
     low: tuple[float, ...] = (0.0,)  # The value mapped to 0: one for all frames, or one per channel.
     high: tuple[float, ...] = (255.0,)  # The value mapped to 255.
+    # The name of each file of a sample, by which new data is matched. Empty if channels have no names.
+    channel_names: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
 
     def scale_pixels(self, stacks: Pixels) -> NDArray[np.float32]:
         """Return `stacks`, of shape (..., frames, height, width), as float32 in 0..255."""

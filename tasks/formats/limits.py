@@ -10,7 +10,7 @@ MAX_VALUES = 1_000_000_000  # frames × pixels, in one sample
 MAX_CLASSES = 10_000
 
 
-def check_dimensions(path: Path, frame_count: int, height: int, width: int) -> None:
+def check_dimensions(path: Path | str, frame_count: int, height: int, width: int) -> None:
     """Raise InputError if the dimensions in the header of `path` are zero or exceed a limit."""
     size = f"{width:,} × {height:,} px"
     if min(frame_count, height, width) < 1:

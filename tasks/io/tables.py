@@ -1,8 +1,10 @@
-"""Reading CSV, TSV, Excel and Parquet files as columns of text."""
+"""Reading CSV, TSV, Excel, JSON and Parquet files as columns of text."""
 
 import csv
 import io
+import json
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,10 +14,22 @@ from pathlib import Path
 from tasks.runtime.errors import InputError
 
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xls", ".ods"})
-TABLE_SUFFIXES = WORKBOOK_SUFFIXES | {".csv", ".tsv", ".parquet"}
+TABLE_SUFFIXES = WORKBOOK_SUFFIXES | {".csv", ".tsv", ".parquet", ".jsonl", ".ndjson", ".json"}
 _HEADER_SEARCH_ROW_COUNT = 50  # Rows that are searched for the header.
 
 type _Row = tuple[int, list[str]]  # line number, cells
+
+
+_COCO_SCRIPT = (
+    "import csv,json,sys; d=json.load(open(sys.argv[1],'rb')); "
+    "f={i['id']:i['file_name'] for i in d['images']}; c={i['id']:i['name'] for i in d['categories']}; "
+    "csv.writer(open(sys.argv[2],'x',newline='',encoding='utf-8')).writerows("
+    "[('file','label')]+[(f[a['image_id']],c[a['category_id']]) for a in d['annotations']])"
+)
+
+
+class AnnotationFormatError(InputError):
+    """A file has the format of an annotation tool, and must be converted to a table."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +50,9 @@ class Table:
 
 
 def normalize_header(header: str) -> str:
-    """Return a key that is equal for "File Name", "file_name" and "filename"."""
-    return "".join(filter(str.isalnum, header.casefold()))
+    """Return a key that is equal for "File Name", "filename" and CellProfiler's "Metadata_FileName"."""
+    key = "".join(filter(str.isalnum, header.casefold()))
+    return re.sub("^(?:image)?metadata(?=.)", "", key)
 
 
 def read_table(
@@ -51,6 +66,13 @@ def read_table(
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return _read_parquet(path)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _read_json(path)
+    if suffix == ".xml":
+        raise AnnotationFormatError(
+            f"{path} is XML, which is not read. In CVAT, export the task with its images in the format "
+            "ImageNet, and pass that zip file. Otherwise, write a CSV file with the columns file and label."
+        )
     rows = _read_workbook_rows(path, keys) if suffix in WORKBOOK_SUFFIXES else _read_text_rows(path)
     if not rows:
         raise InputError(f"{path} is empty. Add a header row, followed by the data rows.")
@@ -128,11 +150,45 @@ def _strip_rows(rows: Iterable[tuple[int, Iterable[str]]]) -> list[_Row]:
     return [row for row in stripped if any(row[1])]
 
 
-def _read_text_rows(path: Path) -> list[_Row]:
+def _read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from None
+
+
+def _read_json(path: Path) -> Table:
+    """Read JSON Lines, or an array of objects. Each object is a row, whose keys are the headers."""
+    text = _read_text(path)
+    is_document = path.suffix.lower() == ".json" and not re.match(r"\s*\{.*\}\s*\n\s*\{", text)
+    records = {}
+    for line, content in enumerate([text] if is_document else text.split("\n"), 1):
+        try:
+            if content.strip():
+                records[line] = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {line} starts invalid JSON ({error}). Correct it.") from None
+    if is_document and isinstance(records.get(1), list):
+        records = dict(enumerate(records[1], 1))
+    for line, record in records.items():
+        if not isinstance(record, dict):
+            raise InputError(f"{path}: entry {line} is not an object. Write one object for each sample.")
+        if {"images", "annotations"} <= record.keys():
+            table_path = path.with_name("labels.csv")
+            raise AnnotationFormatError(
+                f"{path} is in the COCO format. If each image has one category, write a label table, and "
+                f"pass {table_path}, with --images if the images are elsewhere:\n"
+                f'python -c "{_COCO_SCRIPT}" {shlex.join([str(path), str(table_path)])}'
+            )
+        if {"data", "annotations"} <= record.keys():
+            raise AnnotationFormatError(f"{path} holds Label Studio tasks. Export them as CSV or JSON-MIN.")
+    headers = dict.fromkeys(name for record in records.values() for name in record)
+    columns = {name: [format_cell(record.get(name)) for record in records.values()] for name in headers}
+    return Table(path, columns, list(records), [], row_noun="entry" if is_document else "line")
+
+
+def _read_text_rows(path: Path) -> list[_Row]:
+    text = _read_text(path)
 
     def split_rows(separator: str, *, strict: bool) -> Iterator[_Row]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)

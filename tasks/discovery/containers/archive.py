@@ -7,11 +7,9 @@ import zlib
 from pathlib import Path, PureWindowsPath
 
 from tasks.discovery.containers.staging import check_expansion, create_staging_directory
-from tasks.discovery.layout import Layout
 from tasks.discovery.walk import is_image_name
 from tasks.io.tables import TABLE_SUFFIXES
 from tasks.runtime.errors import InputError
-from tasks.runtime.text import format_list
 
 _MAX_DEPTH = 64
 
@@ -62,28 +60,16 @@ def _validate_entry(path: Path, entry: zipfile.ZipInfo) -> Path:
     raise InputError(f"{path}: the entry {entry.filename[:200]!r} {cause}.")
 
 
-def find_data_path(directory: Path, layout: Layout) -> Path:
-    """Return the directory of samples or the label table in an extracted archive."""
-    directories, tables, has_images = _list_contents(directory)
-    if len(directories) == 1 and not tables and not has_images:
-        nested_directories, nested_tables, _ = _list_contents(directories[0])
-        if nested_directories or nested_tables:  # It encloses the data, and is not a class.
-            return find_data_path(directories[0], layout)
-    if not tables or (len(directories) > 1 and not (layout.path_column or layout.label_column)):
-        return directory
-    if len(tables) == 1:
-        return tables[0]
-    if has_images or directories:
-        raise InputError(
-            f"{directory} has several tables: {format_list(table.name for table in tables)}. "
-            "Extract the archive and pass one of them."
-        )
-    return directory  # Parquet shards
+def find_data_directory(directory: Path) -> Path:
+    """Return the directory of an extracted archive, without the directories that only enclose the data."""
+    paths = [path for path in directory.iterdir() if not path.name.startswith((".", "~$", "__MACOSX"))]
+    paths = [path for path in paths if _is_directory_or_table(path) or is_image_name(path.name)]
+    if len(paths) == 1 and paths[0].is_dir() and any(map(_is_directory_or_table, paths[0].iterdir())):
+        return directory if is_image_name(paths[0].name) else find_data_directory(paths[0])
+    return directory
 
 
-def _list_contents(directory: Path) -> tuple[list[Path], list[Path], bool]:
-    """Return the subdirectories and tables of `directory`, and whether it contains images."""
-    paths = sorted(path for path in directory.iterdir() if not path.name.startswith((".", "~$", "__MACOSX")))
-    directories = [path for path in paths if not is_image_name(path.name) and path.is_dir()]
-    tables = [path for path in paths if path.suffix.lower() in TABLE_SUFFIXES]
-    return directories, tables, any(is_image_name(path.name) for path in paths)
+def _is_directory_or_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES - {".json"} or (
+        path.is_dir() and not is_image_name(path.name)
+    )

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from tasks.discovery.containers.archive import extract_archive
 from tasks.discovery.containers.staging import check_expansion
-from tasks.discovery.sample import SPLIT_NAMES, Diagnostics, Sample
+from tasks.discovery.exclusion import skip_excluded_ids
+from tasks.discovery.sample import Listing, Sample
+from tasks.discovery.splits import SPLIT_NAMES
 from tasks.io.tables import format_cell
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list
@@ -20,8 +22,9 @@ _ROLES = {
 }
 
 
-def list_npz_samples(path: Path, diagnostics: Diagnostics, *, labelled: bool) -> list[Sample]:
+def list_npz_samples(path: Path, listing: Listing) -> list[Sample]:
     """Return one sample per image, with an id such as train_images/7."""
+    labelled = listing.labelled
     directory = extract_archive(path)
     array_paths = sorted(directory.glob("*.npy"))
     arrays: dict[tuple[str, str], Path] = {}  # Keyed by role and split, which may be empty.
@@ -30,7 +33,7 @@ def list_npz_samples(path: Path, diagnostics: Diagnostics, *, labelled: bool) ->
         roles = [_ROLES[word] for word in words if word in _ROLES]
         split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "")
         if not roles or len(words) != len(roles) + bool(split):
-            diagnostics.skipped[str(array_path)] = "not an array of images or labels"
+            listing.diagnostics.skipped[str(array_path)] = "not an array of images or labels"
         elif (other_path := arrays.setdefault((max(roles), split), array_path)) != array_path:
             raise InputError(f"{path} has both {other_path.stem} and {array_path.stem}. Keep one of them.")
     splits = [split for split in ("", "train", "validation", "test") if ("images", split) in arrays]
@@ -39,11 +42,7 @@ def list_npz_samples(path: Path, diagnostics: Diagnostics, *, labelled: bool) ->
             f"{path} has the arrays {format_list((file.stem for file in array_paths), 10) or '(none)'}. "
             "Expected images and labels, or train_images and train_labels, and likewise for val and test."
         )
-    if labelled and "validation" in splits and splits[0] != "validation":
-        diagnostics.notes.append(
-            f"{arrays['images', 'validation'].stem} is used for training too: "
-            "cross-validation replaces the validation set."
-        )
+    listing.description.sources |= dict.fromkeys(("files", "labels", "splits"), "the arrays")
 
     samples: list[Sample] = []
     for split in splits:
@@ -62,8 +61,8 @@ def list_npz_samples(path: Path, diagnostics: Diagnostics, *, labelled: bool) ->
             sample_id = f"{images_path.stem}/{index}"
             np.save(file := directory / f"{sample_id}.npy", image)
             label = labels[index] if labels else None
-            samples.append(Sample(sample_id, (file,), label or None, is_test=split == "test"))
-    return samples
+            samples.append(Sample(sample_id, (file,), label or None, split=split or "train"))
+    return skip_excluded_ids(path, samples, listing)
 
 
 def _map_array(path: Path) -> NDArray[np.generic]:

@@ -2,19 +2,18 @@
 
 import json
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from tasks.discovery.containers.staging import check_expansion, create_staging_directory, get_expansion_limit
+from tasks.discovery.exclusion import skip_excluded_ids
 from tasks.discovery.label_tables.columns import choose_columns
 from tasks.discovery.label_tables.rows import parse_rows
 from tasks.discovery.layout import Layout
-from tasks.discovery.sample import Diagnostics, Sample
-from tasks.discovery.splits import parse_split_name
+from tasks.discovery.sample import Listing, Sample
 from tasks.discovery.walk import is_image_name
 from tasks.io.tables import Table, format_cell
 from tasks.runtime.errors import InputError
@@ -24,52 +23,22 @@ if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
 
-def read_column_names(path: Path) -> list[str]:
-    """Return the column names of a Parquet file, without reading its rows."""
-    with _open_parquet(path) as file:
-        return list(file.schema_arrow.names)
-
-
 def has_embedded_images(path: Path, layout: Layout) -> bool:
     """Return whether a Parquet file has images, and --path-column does not select a column of paths."""
-    image_columns = _list_image_columns(path)
-    return bool(image_columns) and layout.path_column not in set(read_column_names(path)) - set(image_columns)
-
-
-def _list_image_columns(path: Path) -> list[str]:
-    """Return the columns of a Parquet file that hold encoded images."""
     with _open_parquet(path) as file:
-        types = {field.name: str(field.type) for field in file.schema_arrow}
+        image_columns = _list_image_columns(file)
+        return bool(image_columns) and layout.path_column not in {*file.schema_arrow.names} - {*image_columns}
+
+
+def _list_image_columns(file: pq.ParquetFile) -> list[str]:
+    """Return the columns of a Parquet file that hold encoded images."""
+    types = {field.name: str(field.type) for field in file.schema_arrow}
     return [
         name
         for name, type_name in types.items()
         if re.match(r"struct<(?:.*, )?bytes: (?:large_)?binary", type_name)
         or (type_name in ("binary", "large_binary") and re.search("(?i)image|img|png|jpe?g|bytes", name))
     ]
-
-
-def list_parquet_samples(
-    paths: Sequence[Path], root: Path, layout: Layout, diagnostics: Diagnostics, *, labelled: bool
-) -> list[Sample]:
-    """Return the samples of the shards `paths`. A shard's path relative to `root` may name its split.
-
-    An id is the image's stored path if those are unique in the shard, and otherwise the row's index.
-    With several shards, it starts with the shard's name.
-    """
-    samples = []
-    for path in paths:
-        name = path.relative_to(root).with_suffix("").as_posix()
-        prefix = f"{name}/" if len(paths) > 1 else ""
-        parsed_name = parse_split_name(name)
-        is_test = parsed_name is not None and parsed_name[0] == "test"
-        samples += [
-            replace(sample, id=prefix + sample.id, is_test=is_test or sample.is_test)
-            for sample in _list_shard_samples(path, layout, diagnostics, labelled=labelled)
-        ]
-    if len(paths) == 1 and (match := re.search(r"-of-0*([2-9]|[1-9]\d+)\b", paths[0].stem)):
-        diagnostics.notes.append(f"{paths[0]} is one of {match[1]} shards. To read all, pass the directory.")
-    diagnostics.notes[:] = dict.fromkeys(diagnostics.notes)
-    return samples
 
 
 @contextmanager
@@ -84,20 +53,20 @@ def _open_parquet(path: Path) -> Generator[pq.ParquetFile]:
         raise InputError(f"{path} cannot be read as Parquet ({error}). Write it again.") from None
 
 
-def _list_shard_samples(
-    path: Path, layout: Layout, diagnostics: Diagnostics, *, labelled: bool
-) -> list[Sample]:
-    image_columns = _list_image_columns(path)
-    selected = (
-        [name.strip() for name in layout.path_column.split(",")] if layout.path_column else image_columns
-    )
-    if not set(selected) <= set(image_columns) or (len(selected) > 1 and not layout.path_column):
-        raise InputError(
-            f"{path} has images in the columns {format_list(image_columns, 10)}. "
-            "Name one with --path-column, or one for each channel: --path-column a,b"
-        )
+def list_parquet_samples(path: Path, listing: Listing) -> list[Sample]:
+    """Return the samples of one shard. An id is the stored path if those are unique, or the row's index."""
     directory = create_staging_directory(path)
     with _open_parquet(path) as file:
+        image_columns = _list_image_columns(file)
+        option = listing.layout.path_column
+        if not option and set((listing.inherited.path_column or "").split(",")) <= set(image_columns):
+            option = listing.inherited.path_column
+        selected = [name.strip() for name in option.split(",")] if option else image_columns
+        if not set(selected) <= set(image_columns) or (len(selected) > 1 and not option):
+            raise InputError(
+                f"{path} has images in the columns {format_list(image_columns, 10)}. "
+                "Name one with --path-column, or one for each channel: --path-column a,b"
+            )
         metadata = file.metadata
         row_groups = map(metadata.row_group, range(metadata.num_row_groups))
         check_expansion(
@@ -118,10 +87,9 @@ def _list_shard_samples(
     ids = names if len(set(names) - {""}) == len(names) else list(map(str, row_indices))
     samples = dict(zip(ids, map(Sample, ids, files, strict=True), strict=True))
     table = Table(path, columns | dict.fromkeys(selected, ids), list(row_indices), [], row_noun="row")
-    roles = choose_columns(
-        table, layout.model_copy(update={"path_column": ",".join(selected)}), diagnostics, labelled=labelled
-    )
-    return parse_rows(table, roles, lambda row: samples[row[selected[0]]], diagnostics, labelled=labelled)
+    roles = choose_columns(table, listing, selected)
+    listed = parse_rows(table, roles, lambda row: [samples[row[selected[0]]]], listing)
+    return skip_excluded_ids(path, listed, listing)
 
 
 def _iter_rows(
@@ -166,6 +134,8 @@ def _read_class_names(file: pq.ParquetFile, column: str) -> list[str]:
 def _format_column(values: list[object], class_names: list[str]) -> list[str]:
     """Return `values` as text. An index without a class name, such as -1, is an empty cell."""
     cells = list(map(format_cell, values))
+    if set(cells) == {"-1"}:  # An unlabelled split.
+        return [""] * len(cells)
     if not class_names or not all(isinstance(value, int | None) for value in values):
         return cells
     names = {str(index): name for index, name in enumerate(class_names)}

@@ -4,37 +4,20 @@ import re
 from typing import NamedTuple
 
 from tasks.discovery.label_tables.labels import is_indicator_column
-from tasks.discovery.layout import Layout
-from tasks.discovery.sample import SPLIT_NAMES, Diagnostics
-from tasks.discovery.sources import can_group_by
+from tasks.discovery.sample import Listing
+from tasks.discovery.sources import get_source_rank
+from tasks.discovery.splits import get_split_kind
 from tasks.discovery.walk import is_image_name
 from tasks.io.tables import Table, normalize_header
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import find_majority, format_list
 
 _PATH_HEADERS = (
-    "path",
-    "file",
-    "file name",
-    "file path",
-    "image",
-    "image path",
-    "image name",
-    "image file",
-    "img",
+    *("path", "file", "file name", "file path", "image", "image path", "image name", "image file", "img"),
 )
 _ID_HEADERS = ("id", "image id", "sample", "sample id", "name", "specimen")
 _LABEL_HEADERS = ("label", "labels", "class", "class name", "category", "target")
-_LIKELY_LABEL_HEADERS = ("species", "diagnosis", "phenotype")
-_GROUP_HEADERS = ("group", "group id")
-# Columns that name a source of related samples.
-_SOURCES = (
-    *("patient", "subject", "participant", "donor", "animal", "mouse", "individual"),
-    *("case", "lesion", "slide", "well", "plate", "scan", "video"),
-)
-_SOURCE_HEADERS = tuple(
-    f"{source}{suffix}" for source in _SOURCES for suffix in ("", " id", " no", " number", " name")
-)
+_LIKELY_LABEL_HEADERS = ("species", "diagnosis", "phenotype", "choice")
 _DIRECTORY_HEADERS = (
     *("directory", "dir", "subdirectory", "subdir", "folder", "subfolder", "folder name", "dir name"),
     *("image directory", "image dir", "image folder", "path", "path name"),
@@ -42,88 +25,86 @@ _DIRECTORY_HEADERS = (
 _FOLD_HEADERS = ("fold", "kfold", "cv fold")
 _SPLIT_HEADERS = ("split", "set", "subset", "partition")
 EXPECTED_HEADERS = (
-    *_PATH_HEADERS,
-    *_ID_HEADERS,
-    *_LABEL_HEADERS,
-    *_LIKELY_LABEL_HEADERS,
-    *_GROUP_HEADERS,
-    *_FOLD_HEADERS,
-    *_SPLIT_HEADERS,
+    *(*_PATH_HEADERS, *_ID_HEADERS, *_LABEL_HEADERS, *_LIKELY_LABEL_HEADERS),
+    *(*_FOLD_HEADERS, *_SPLIT_HEADERS, "group", "group id"),
 )
+
+
+class MissingLabelsError(InputError):
+    """A table has no column of labels."""
 
 
 class Columns(NamedTuple):
     paths: list[str]  # Several if each channel is a separate file.
     directories: dict[str, str]  # path column → the column of its directory
-    labels: list[str]  # Several if they are one-hot.
-    group: str | None
+    labels: list[str]  # Several if they are one-hot, and none if --labels is a pattern.
     fold: str | None
     split: str | None
-    is_group_inferred: bool
 
 
-def choose_columns(table: Table, layout: Layout, diagnostics: Diagnostics, *, labelled: bool) -> Columns:
-    """Return the column of each role, as set in `layout` or inferred from the headers and cells."""
+def choose_columns(table: Table, listing: Listing, paths: list[str] | None = None) -> Columns:
+    """Return the column of each role. An option comes first, and its column has no other inferred role."""
     if not table.line_numbers:
         raise InputError(f"{table.path} has a header but no rows. Add one row per sample.")
-    paths = _choose_path_columns(table, layout.path_column)
-    fold = _get_single_column(table, table.find_columns(*_FOLD_HEADERS), "folds", "Rename all but one.")
+    layout = listing.layout
+    label_option = layout.label_column or _inherit_option(table, listing.inherited.label_column)
+    if layout.labels:
+        label_option = next(
+            (name for name in table.columns if name.casefold() == layout.labels.casefold()), None
+        )
+    labels = _resolve_label_columns(table, label_option, labelled=listing.labelled) if label_option else []
+    path_option = layout.path_column or _inherit_option(table, listing.inherited.path_column)
+    paths = paths or _choose_path_columns(table, path_option)
+    folds = [name for name in table.find_columns(*_FOLD_HEADERS) if name not in labels]
+    fold = _get_single_column(table, folds, "folds", "Rename all but one.")
     splits = [
         name
         for name in table.find_columns(*_SPLIT_HEADERS)
-        if any(cell.lower() in SPLIT_NAMES for cell in table.columns[name])
+        if name not in labels and any(map(get_split_kind, set(table.columns[name])))
     ]
-    split = _get_single_column(table, splits, "splits", "Rename all but one.")
+    splits = [] if "=" in (layout.test_split or "") else splits
+    split = _get_single_column(table, splits, "splits", "Name one with --test-split COLUMN=VALUE.")
 
     directories = _find_directory_columns(table, paths)
-    # Unlike PathName_X, a column such as "folder" may also be the label.
-    paired_directories = set(directories.values()) - set(table.find_columns(*_DIRECTORY_HEADERS))
-    remaining_columns = [
-        name for name in table.columns if name not in (*paths, *paired_directories, fold, split)
-    ]
-    labels = _choose_label_columns(table, layout, remaining_columns, labelled=labelled)
+    if not (label_option or layout.labels):
+        # Unlike PathName_X, a column such as "folder" may also be the label.
+        used = {*paths, fold, split} | set(directories.values()) - set(
+            table.find_columns(*_DIRECTORY_HEADERS)
+        )
+        labels = _infer_label_columns(table, [name for name in table.columns if name not in used], listing)
 
-    if layout.groups:
-        # `find_columns` would match the pattern '^(id)' to the column "id".
-        groups = [name for name in table.columns if name.casefold() == layout.groups.strip().casefold()]
-    else:
-        groups = [name for name in table.find_columns(*_GROUP_HEADERS) if name not in labels]
-    group = _get_single_column(table, groups, "groups", "Name one with --groups.")
-    is_group_inferred = labelled and layout.groups is None and not (group or fold)
-    if is_group_inferred:
-        group = _find_source_column(table, paths, labels)
-
-    columns = Columns(paths, directories, labels, group, fold, split, is_group_inferred)
-    roles = {
-        "files": ", ".join(paths),
-        "directories": ", ".join(dict.fromkeys(directories.values())),
-        "labels": format_list(labels, 20),
-        "groups": group,
-        "folds": fold,
-        "splits": split,
-    }.items()
-    diagnostics.notes.append(f"Columns: {'; '.join(f'{role} from {name}' for role, name in roles if name)}.")
-    if labelled and not group and layout.groups is None:
-        diagnostics.notes += [
-            f"If samples with the same {name} are related, pass --groups '{name}'."
-            for name in table.find_columns(*_SOURCE_HEADERS)
-            if name not in labels
-        ]
-    return columns
+    description = listing.description
+    description.path_column = ",".join(paths)
+    description.label_column = ",".join(labels) or description.label_column
+    for role, names in ("files", paths), ("labels", labels), ("folds", [fold]), ("splits", [split]):
+        if any(names):
+            description.sources[role] = f"the column{'s' if names[1:] else ''} {format_list(names, 20)}"
+    if layout.labels and not labels:
+        description.sources["labels"] = f"the pattern '{layout.labels}'"
+    return Columns(paths, directories, labels, fold, split)
 
 
-def _choose_label_columns(
-    table: Table, layout: Layout, remaining_columns: list[str], *, labelled: bool
-) -> list[str]:
-    if option := layout.label_column:
-        is_one_column = option in table.columns or "," not in option
-        names = [option] if is_one_column else option.split(",")
-        if not labelled and any(len(table.find_columns(name)) != 1 for name in names):
+def _inherit_option(table: Table, option: str | None) -> str | None:
+    """Return `option` if `table` has all the columns that it names."""
+    return (
+        option if option in table.columns or all(map(table.find_columns, (option or "").split(","))) else None
+    )
+
+
+def _resolve_label_columns(table: Table, option: str, *, labelled: bool) -> list[str]:
+    names = [option] if option in table.columns else option.split(",")
+    if not _inherit_option(table, option):
+        if not labelled:
             return []
-        labels = [_resolve_column(table, name, "--label-column") for name in names]
-        if not (is_one_column or all(is_indicator_column(table.columns[name]) for name in labels)):
-            raise InputError(f"--label-column {option!r} names several columns, so each must hold 0 or 1.")
-        return labels
+        raise MissingLabelsError(_format_unknown_column(table, option, "--label-column"))
+    labels = [resolve_column(table, name, "--label-column") for name in names]
+    if labels[1:] and not all(is_indicator_column(table.columns[name]) for name in labels):
+        raise InputError(f"--label-column {option!r} names several columns, so each must hold 0 or 1.")
+    return labels
+
+
+def _infer_label_columns(table: Table, remaining_columns: list[str], listing: Listing) -> list[str]:
+    labelled = listing.labelled
     candidates = table.find_columns(*_LABEL_HEADERS) or table.find_columns(*_LIKELY_LABEL_HEADERS)
     if not labelled and candidates:
         candidates = table.find_columns(*_LABEL_HEADERS, *_LIKELY_LABEL_HEADERS)
@@ -131,10 +112,10 @@ def _choose_label_columns(
     if label := _get_single_column(table, candidates, "labels", "Name one with --label-column."):
         return [label]
 
-    group_columns = table.find_columns(*_GROUP_HEADERS, *_SOURCE_HEADERS)
+    group_columns = [name for name in remaining_columns if get_source_rank(name) is not None]
     if len(remaining_columns) == 1 and not group_columns and (labelled or not table.has_header):
         return remaining_columns
-    others = [name for name in remaining_columns if name not in (*group_columns, layout.groups)]
+    others = [name for name in remaining_columns if name not in (*group_columns, listing.layout.groups)]
     indicators = [name for name in others if is_indicator_column(table.columns[name])]
     # Next to a column of repeated values, the indicators may be attributes, such as male and female.
     has_alternative = any(
@@ -147,7 +128,7 @@ def _choose_label_columns(
     if not labelled:
         return []
     hint = f" For one-hot columns, pass --label-column '{','.join(indicators)}'." if indicators[1:] else ""
-    raise InputError(f"{_create_missing_column_error(table, 'labels', '--label-column')}{hint}")
+    raise MissingLabelsError(f"{_create_missing_column_error(table, 'labels', '--label-column')}{hint}")
 
 
 def _find_directory_columns(table: Table, paths: list[str]) -> dict[str, str]:
@@ -168,21 +149,10 @@ def _find_directory_columns(table: Table, paths: list[str]) -> dict[str, str]:
     return directories
 
 
-def _find_source_column(table: Table, paths: list[str], labels: list[str]) -> str | None:
-    """Return the coarsest column that names the samples' sources, if any can serve as groups."""
-    label_rows = list(zip(*(table.columns[name] for name in labels), strict=True))
-    names = [
-        name
-        for name in table.find_columns(*_SOURCE_HEADERS)
-        if name not in (*paths, *labels) and can_group_by(table.columns[name], label_rows)
-    ]
-    return min(names, key=lambda name: len(set(table.columns[name])), default=None)
-
-
 def _choose_path_columns(table: Table, path_column: str | None) -> list[str]:
     if path_column:
         names = [path_column] if path_column in table.columns else path_column.split(",")
-        return [_resolve_column(table, name, "--path-column") for name in names]
+        return [resolve_column(table, name, "--path-column") for name in names]
     file_columns = [
         name for name, cells in table.columns.items() if find_majority(list(map(is_image_name, cells)))
     ]
@@ -205,14 +175,16 @@ def _choose_path_columns(table: Table, path_column: str | None) -> list[str]:
     return [column]
 
 
-def _resolve_column(table: Table, name: str, option: str) -> str:
+def resolve_column(table: Table, name: str, option: str) -> str:
+    """Return the column that `name`, from `option`, refers to."""
     matches = [name] if name in table.columns else table.find_columns(name)
     if len(matches) != 1:
-        raise InputError(
-            f"{option} {name!r} is not a column of {table.path}, which has {_format_headers(table)}. "
-            "Pass one of these."
-        )
+        raise InputError(_format_unknown_column(table, name, option))
     return matches[0]
+
+
+def _format_unknown_column(table: Table, name: str, option: str) -> str:
+    return f"{option} {name!r} is not a column of {table.path}, which has {_format_headers(table)}."
 
 
 def _get_single_column(table: Table, candidates: list[str], role: str, remedy: str) -> str | None:

@@ -1,10 +1,11 @@
 """Labels that are not one class name per sample: one-hot columns, several labels, and continuous values."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tasks.discovery.sample import Sample
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list
 
@@ -21,23 +22,44 @@ def is_indicator_column(cells: Sequence[str]) -> bool:
     return any(cells) and {cell.lower() for cell in cells} <= _TRUE_CELLS | _FALSE_CELLS
 
 
-def decode_one_hot(row: Mapping[str, str], columns: Sequence[str], *, is_required: bool) -> str | None:
-    """Return the name of the one of `columns` that is 1 in `row`."""
+def read_label(row: Mapping[str, str], columns: Sequence[str], *, is_strict: bool) -> str | None:
+    """Return the cell of a single label column, or the name of the one of `columns` that is 1."""
+    if len(columns) == 1:
+        return row[columns[0]] or None
     names = [name for name in columns if row[name].lower() in _TRUE_CELLS]
-    if len(names) == 1:
-        return names[0]
-    if not is_required:
-        return None
-    if names:
+    if len(names) > 1 and is_strict:
         raise InputError(
             f"the sample has several labels: {format_list(names)}. {_MULTI_LABEL_REMEDY} "
             "Name one column with --label-column, or those of exclusive classes: --label-column a,b"
         )
-    raise InputError(f"none of the columns {format_list(columns)} is 1. Set one to 1 or remove the row.")
+    return names[0] if len(names) == 1 else None
 
 
-def check_class_labels(path: Path, labels: Sequence[str]) -> None:
-    """Raise InputError if `labels`, one per sample, are continuous values or lists of labels."""
+def find_spelling_conflicts(path: Path, samples: Sequence[Sample]) -> list[str]:
+    """Return a problem for each set of values that differ only in case, whitespace or a ".0" suffix.
+
+    Such a typing error would otherwise split a class, or let one patient span folds.
+    """
+    spellings = defaultdict(list)
+    for role in ("label", "group", "fold"):
+        for value in sorted({getattr(sample, role) for sample in samples} - {None}):
+            key = re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(value.split()))
+            # Case can be significant in values of one or two characters, such as alleles.
+            spellings[role, key.casefold() if len(key) > 2 else key].append(repr(value))
+    return [
+        f"{path} has {role}s that differ only in case, whitespace or number format: "
+        f"{format_list(variants)}. Use one spelling, or rename one value."
+        for (role, _), variants in spellings.items()
+        if len(variants) > 1
+    ]
+
+
+def check_class_labels(path: Path, samples: Sequence[Sample], column: str) -> None:
+    """Raise InputError if the labels in `column` look like continuous values or lists of labels."""
+    labels = [sample.label for sample in samples if sample.label]
+    if not labels or column not in (samples[0].cells or ()):  # One-hot columns name their classes.
+        return
+    override = f"If each cell is the name of one class, pass --labels '{column}'."
     distinct_labels = list(dict.fromkeys(labels))
     count = len(distinct_labels)
     if all(map(_NUMBER_PATTERN.fullmatch, distinct_labels)):
@@ -47,19 +69,18 @@ def check_class_labels(path: Path, labels: Sequence[str]) -> None:
             raise InputError(
                 f"{path} has continuous values as labels: {count:,} distinct numbers in {len(labels):,} "
                 f"samples ({format_list(distinct_labels)}). Regression is not supported. "
-                "Bin the values into named classes, or name another column with --label-column."
+                f"Bin the values into classes, or name another column with --label-column. {override}"
             )
     if examples := _find_label_lists(distinct_labels):
         raise InputError(
             f"{path} has samples with several labels: {format_list(map(repr, examples))}. "
-            f"{_MULTI_LABEL_REMEDY} Keep one label per sample, or give each combination a name of its own, "
-            "such as a+b."
+            f"{_MULTI_LABEL_REMEDY} Keep one label per sample. {override}"
         )
 
 
 def _find_label_lists(labels: Sequence[str]) -> list[str]:
     """Return the labels that list other labels. "tench, Tinca tinca" and "Plantae;Rosa" are single names."""
-    if lists := [label for label in labels if re.fullmatch(r"\[.+,.+\]", label)]:
+    if lists := [label for label in labels if re.fullmatch(r"(?:\{.*)?\[.+,.+\]\}?", label)]:
         return lists
     for separator in (r"\s*[;|,]\s*", r"\s+"):
         parts = {label: re.split(separator, label) for label in labels}

@@ -3,12 +3,15 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import parse_qs, unquote
 
 from tasks.discovery.derived_images import skip_derived_images
-from tasks.discovery.exclusion import PathPredicate
-from tasks.discovery.multi_file import group_by_directory, join_by_name, join_directory
+from tasks.discovery.exclusion import compile_exclusion
+from tasks.discovery.layout import Layout
+from tasks.discovery.multi_file import group_by_directory, join_by_name, join_directories
 from tasks.discovery.sample import Diagnostics, Sample
 from tasks.discovery.walk import get_conversion_advice, is_image_file, is_image_name, list_image_files
 from tasks.runtime.errors import InputError
@@ -16,6 +19,8 @@ from tasks.runtime.text import format_list, normalize_unicode
 
 _ZERO_PADDING_PATTERN = re.compile(r"(?<!\d)0+(?=\d)")
 _SUFFIX_PATTERN = re.compile(r"(\.ome|\.nii)?\.\w+$", re.IGNORECASE)
+_URL_PATTERN = re.compile(r"\w{2,}://|/data/(?:local-files|upload)/")  # The paths are Label Studio's.
+_UPLOAD_PREFIX_PATTERN = re.compile(r"^[\da-f]{8}-")
 
 type _Entry = tuple[list[str], Sample]  # The components of a path, and its sample.
 
@@ -23,17 +28,24 @@ type _Entry = tuple[list[str], Sample]  # The components of a path, and its samp
 class PathResolver:
     """A resolver for cells that may be Windows paths, or omit directories, the suffix or zero padding."""
 
-    def __init__(self, root: Path, stack: str | None, is_excluded: PathPredicate | None) -> None:
-        self._is_excluded = is_excluded or (lambda _: False)
+    def __init__(self, root: Path, layout: Layout) -> None:
+        self._is_excluded = compile_exclusion(layout.exclude) or (lambda _: False)
         self._root = root
-        self._stack = stack
+        self._stack = layout.stack
+        self._layout = layout
         self._cell_by_path: dict[str, str] = {}  # path → the first cell that resolved to it
 
-    def resolve_cell(self, cell: str, directory: str = "") -> Sample | None:
+    def resolve_cell(self, cell: str, directory: str, row: Collection[str]) -> Sample | None:
         """Return the sample that `cell` refers to in `directory`, or None if --exclude omits it.
 
-        Raise InputError unless exactly one sample matches.
+        Raise InputError unless exactly one sample matches, or lies in directories that `row` has as cells.
         """
+        if _URL_PATTERN.match(cell) and not self._resolve_exact(cell):
+            path, _, query = cell.partition("?")
+            cell = parse_qs(query).get("d", [unquote(path)])[0]
+            if path.startswith("/data/upload/"):  # The uploaded copy has a prefix, which the original lacks.
+                cell = cell.rpartition("/")[2]
+                cell = cell if get_index_key(cell) in self._index else _UPLOAD_PREFIX_PATTERN.sub("", cell)
         name = os.path.normpath(cell.replace("\\", "/"))
         directory = directory.replace("\\", "/").rstrip("/")
         text = os.path.normpath(f"{directory}/{name}") if directory else name
@@ -46,8 +58,8 @@ class PathResolver:
         if not (entry := self._resolve_exact(text)):
             # The files may have been moved out of the directory that the table names.
             is_known = text == name or directory.rpartition("/")[2].casefold() in self._directory_names
-            entry = self._search_index(text, text.split("/")) if text != name and is_known else None
-        path, sample = entry or self._resolve_exact(name) or self._search_index(cell, name.split("/"))
+            entry = self._search_index(text, text.split("/"), row) if text != name and is_known else None
+        path, sample = entry or self._resolve_exact(name) or self._search_index(cell, name.split("/"), row)
         if self._is_excluded(path):
             return None
         # If only 007.bmp exists, the rows 7 and 007 are two samples, and one of them is missing.
@@ -70,14 +82,14 @@ class PathResolver:
         if path.is_dir():
             files = list_image_files(path, Diagnostics(), recursive=False)
             frames = [file for file in files if not self._is_excluded(f"{name}/{file.id}")]
-            return (name, join_directory(name, frames)) if frames else None
+            return (name, join_directories({name: frames}, path)[0]) if frames else None
         return (name, Sample(name, (path,))) if is_image_file(path) else None
 
-    def _search_index(self, cell: str, parts: list[str]) -> tuple[str, Sample]:
+    def _search_index(self, cell: str, parts: list[str], row: Collection[str]) -> tuple[str, Sample]:
         *directories, name = parts
         candidates = [
             entry
-            for entry in self._index.get(_get_index_key(name), [])
+            for entry in self._index.get(get_index_key(name), [])
             if _has_common_suffix(directories, entry[0][:-1])
         ]
         for normalize in (str, str.casefold, _strip_padding):
@@ -90,6 +102,8 @@ class PathResolver:
             # If the cell includes directories, prefer the path that matches the most of them.
             depth = max((min(len(parts), len(path)) for path, _ in matches), default=0)
             matches = [(path, sample) for path, sample in matches if len(path) >= depth]
+            counts = [sum(part in row for part in path[:-1]) for path, _ in matches]
+            matches = [entry for entry, count in zip(matches, counts, strict=True) if count == max(counts)]
             if len(matches) == 1:
                 return "/".join(matches[0][0]), matches[0][1]
             if matches:
@@ -110,8 +124,7 @@ class PathResolver:
         all_files = list_image_files(self._root, Diagnostics())
         files = [file for file in all_files if not self._is_excluded(file.id)]
         if self._stack:
-            if "mask" not in self._stack.lower():
-                files = skip_derived_images(files, Diagnostics())
+            files = skip_derived_images(files, self._layout, Diagnostics())
             stacks = join_by_name(files, self._stack, Diagnostics())
             stack_by_path = {path: stack for stack in stacks for path in stack.files}
             samples_by_name = {stack.id: stack for stack in stacks}
@@ -119,17 +132,14 @@ class PathResolver:
                 file.id: stack_by_path[file.files[0]] for file in files if file.files[0] in stack_by_path
             }
         else:
-            samples_by_name = {
-                name: join_directory(name, frames)
-                for name, frames in group_by_directory(files).items()
-                if name
-            }
+            directories = {name: frames for name, frames in group_by_directory(files).items() if name}
+            samples_by_name = {stack.id: stack for stack in join_directories(directories, self._root)}
             samples_by_name |= {file.id: file for file in files}
         samples_by_name |= {file.id: file for file in all_files if self._is_excluded(file.id)}
         index = defaultdict(list)
         for name, sample in samples_by_name.items():
             parts = name.split("/")
-            index[_get_index_key(parts[-1])].append((parts, sample))
+            index[get_index_key(parts[-1])].append((parts, sample))
         return index
 
 
@@ -141,7 +151,8 @@ def _strip_padding(name: str) -> str:
     return _ZERO_PADDING_PATTERN.sub("", name.casefold())
 
 
-def _get_index_key(name: str) -> str:
+def get_index_key(name: str) -> str:
+    """Return `name` without its suffix, case and zero padding."""
     return _strip_padding(_strip_suffix(name))
 
 

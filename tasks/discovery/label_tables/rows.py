@@ -6,17 +6,26 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from tasks.discovery.exclusion import EXCLUDED_REASON, compile_exclusion
-from tasks.discovery.label_tables.columns import EXPECTED_HEADERS, Columns, choose_columns
-from tasks.discovery.label_tables.labels import decode_one_hot
+from tasks.discovery.derived_images import MASK_PATTERN
+from tasks.discovery.exclusion import EXCLUDED_REASON
+from tasks.discovery.label_tables.columns import EXPECTED_HEADERS, Columns, choose_columns, resolve_column
+from tasks.discovery.label_tables.labels import read_label
 from tasks.discovery.label_tables.path_resolver import PathResolver
-from tasks.discovery.layout import Layout
 from tasks.discovery.multi_file import complete_ome_sets
-from tasks.discovery.sample import SPLIT_NAMES, Diagnostics, Sample
+from tasks.discovery.sample import UNLABELLED_REASON, Diagnostics, Listing, Sample
+from tasks.discovery.sources import get_source_rank
+from tasks.discovery.splits import get_split_kind
 from tasks.discovery.walk import is_image_name, list_image_files
+from tasks.formats.derived import is_mask
 from tasks.io.tables import Table, read_table
 from tasks.runtime.errors import InputError
-from tasks.runtime.text import format_list, normalize_unicode
+from tasks.runtime.text import (
+    compile_pattern,
+    find_majority,
+    format_list,
+    get_first_capture,
+    normalize_unicode,
+)
 
 _TYPE_PATTERN = re.compile(
     r"(?i)\[[tf]\]|#q2:types|[\[<(]?(?:str|string|text|chr|char|character|varchar(?:\(\d+\))?|object|"
@@ -27,35 +36,92 @@ _TYPE_PATTERN = re.compile(
 type Row = dict[str, str]
 
 
-def list_table_samples(
-    table_path: Path, layout: Layout, diagnostics: Diagnostics, *, labelled: bool
-) -> list[Sample]:
-    """Return the samples that the label table lists. Invalid rows are recorded in `diagnostics`."""
-    configured_headers = f"{layout.label_column or ''},{layout.path_column or ''}".split(",")
-    expected_headers = [*EXPECTED_HEADERS, *filter(None, [layout.label_column, *configured_headers])]
-    table = _skip_type_row(read_table(table_path, expected_headers, is_image_name), diagnostics)
-    columns = choose_columns(table, layout, diagnostics, labelled=labelled)
-    root = layout.images or table_path.parent
+def read_label_table(path: Path, listing: Listing) -> Table:
+    layout = listing.layout
+    options = [layout.label_column or "", layout.path_column or "", layout.labels or ""]
+    return read_table(
+        path, [*EXPECTED_HEADERS, *filter(None, [*options, *",".join(options).split(",")])], is_image_name
+    )
+
+
+def list_table_samples(table: Table, directory: Path, listing: Listing) -> list[Sample]:
+    """Return the samples that `table` lists under --images or `directory`. Invalid rows are problems."""
+    layout = listing.layout
+    diagnostics = listing.diagnostics
+    table = _skip_type_row(table, diagnostics)
+    columns = choose_columns(table, listing)
+    root = layout.images or directory
     if not root.is_dir():
         raise InputError(f"--images {root} is not a directory. Pass the directory of the images.")
-    resolver = PathResolver(root, layout.stack, compile_exclusion(layout.exclude))
+    resolver = PathResolver(root, layout)
     diagnostics.skipped |= {
-        f"{table_path}, line {line}": "above the header" for line in table.title_line_numbers
+        f"{table.path}, line {line}": "above the header" for line in table.title_line_numbers
     }
 
-    def resolve_row(row: Row) -> Sample | None:
-        resolved = []
+    def resolve_row(row: Row) -> list[Sample]:
+        parts = []
         for column in columns.paths:
-            directory = row[columns.directories[column]] if column in columns.directories else ""
-            resolved.append(resolver.resolve_cell(_get_required_cell(row, column), directory))
-        parts = list(filter(None, resolved))
+            row_directory = row[columns.directories[column]] if column in columns.directories else ""
+            if part := resolver.resolve_cell(_get_required_cell(row, column), row_directory, row.values()):
+                parts.append(part)
         if len(parts) > 1:
-            return Sample(parts[0].id, tuple(path for part in parts for path in part.files))
-        return next(iter(complete_ome_sets(parts, diagnostics) or parts), None)
+            return [Sample(parts[0].id, tuple(path for part in parts for path in part.files))]
+        if parts and parts[0].is_directory and layout.subfolders == "images":
+            name = parts[0].id
+            return [
+                Sample(f"{name}/{normalize_unicode(path.name)}", (path,), group=name)
+                for path in parts[0].files
+            ]
+        return complete_ome_sets(parts, diagnostics) or parts
 
-    samples = parse_rows(table, columns, resolve_row, diagnostics, labelled=labelled)
-    _record_unlisted_files(samples, diagnostics)
+    samples = parse_rows(table, columns, resolve_row, listing)
+    if listing.is_training and len(columns.paths) > 1 and not layout.path_column:
+        _check_mask_columns(table, columns.paths, samples)
     return samples
+
+
+def _check_mask_columns(table: Table, columns: list[str], samples: list[Sample]) -> None:
+    """Raise InputError if some of the path `columns` hold masks, by their headers or their pixels."""
+    probes = [sample for sample in samples[:: max(1, len(samples) // 5)] if sample.channels]
+    masks = [
+        name
+        for index, name in enumerate(columns)
+        if MASK_PATTERN.search(name.lower())
+        or find_majority([is_mask(sample.files[index]) for sample in probes])
+    ]
+    if masks and (others := [name for name in columns if name not in masks]):
+        raise InputError(
+            f"{table.path} has several columns of files, of which {format_list(masks)} may hold masks. "
+            f"To omit them, pass --path-column '{','.join(others)}'. To use all as channels, pass "
+            f"--path-column '{','.join(columns)}'."
+        )
+
+
+def _compile_conditions(table: Table, listing: Listing) -> Callable[[Row], bool]:
+    """Return the predicate of --where. Values of one column are alternatives, and all columns must match."""
+    allowed = defaultdict(set)
+    forbidden = set()
+    for condition in listing.layout.where or listing.inherited.where:
+        if condition == "none":
+            continue
+        if not (match := re.fullmatch(r"(.+?)(!?)=(.*)", normalize_unicode(condition))):
+            raise InputError(f"--where '{condition}' is not COLUMN=VALUE or COLUMN!=VALUE.")
+        if not (listing.layout.where or table.find_columns(match[1])):
+            continue
+        column = resolve_column(table, match[1].strip(), "--where")
+        value = match[3].strip()
+        cells = dict.fromkeys(map(normalize_unicode, table.columns[column]))
+        if match[2]:
+            forbidden.add((column, value))
+        elif value in cells or listing.labelled or listing.layout.where:
+            allowed[column].add(value)
+        if listing.layout.where and value not in cells:
+            listing.diagnostics.notes.append(
+                f"--where '{condition}': {table.path} has only {format_list(map(repr, cells), 10)}."
+            )
+    return lambda row: (
+        forbidden.isdisjoint(row.items()) and all(row[name] in allowed[name] for name in allowed)
+    )
 
 
 def _skip_type_row(table: Table, diagnostics: Diagnostics) -> Table:
@@ -69,94 +135,64 @@ def _skip_type_row(table: Table, diagnostics: Diagnostics) -> Table:
 
 
 def parse_rows(
-    table: Table,
-    columns: Columns,
-    resolve_row: Callable[[Row], Sample | None],
-    diagnostics: Diagnostics,
-    *,
-    labelled: bool,
+    table: Table, columns: Columns, resolve_row: Callable[[Row], list[Sample]], listing: Listing
 ) -> list[Sample]:
-    """Return the sample of each valid row. `resolve_row` returns its files, or None if it is excluded."""
+    """Return the samples of the valid rows. `resolve_row` returns their files, or [] if they are excluded."""
+    labelled = listing.labelled
+    skipped = listing.diagnostics.skipped
+    is_selected = _compile_conditions(table, listing)
+    pattern = (
+        listing.layout.labels and not columns.labels and compile_pattern("--labels", listing.layout.labels)
+    )
     rows_by_id: dict[str, tuple[int, Sample]] = {}
     for line, *cells in zip(table.line_numbers, *table.columns.values(), strict=True):
         row = dict(zip(table.columns, map(normalize_unicode, cells), strict=True))
         location = f"{table.path}, {table.row_noun} {line}"
+        if not is_selected(row):
+            skipped[location] = "does not match --where"
+            continue
         try:
-            if (sample := resolve_row(row)) is None:
-                diagnostics.skipped[location] = EXCLUDED_REASON
+            label = read_label(row, columns.labels, is_strict=labelled)
+            if labelled and not (label or pattern):
+                skipped[location] = UNLABELLED_REASON
                 continue
-            sample = _annotate_sample(sample, row, columns, labelled=labelled)
-            first_line, first_sample = rows_by_id.setdefault(sample.id, (line, sample))
-            if sample != first_sample:
-                raise InputError(
-                    f"{sample.id} is also on {table.row_noun} {first_line}, with other values. Keep one row."
+            split = _get_required_cell(row, columns.split) if columns.split and labelled else None
+            is_fold_required = labelled and get_split_kind(split or "") != "test"
+            fold = _get_required_cell(row, columns.fold) if columns.fold and is_fold_required else None
+            if not (samples := resolve_row(row)):
+                skipped[location] = EXCLUDED_REASON
+            for sample in samples:
+                if pattern and not (label := get_first_capture(pattern.search(sample.id))) and labelled:
+                    skipped[location] = "does not match --labels"
+                    continue
+                channels = tuple(columns.paths) if len(columns.paths) == len(sample.files) > 1 else ()
+                sample = replace(sample, label=label, fold=fold, split=split, channels=channels, cells=row)
+                first_line, first = rows_by_id.setdefault(sample.id, (line, sample))
+                sources = (
+                    [name for name in row if get_source_rank(name) is not None] if line != first_line else []
                 )
-            if line != first_line:
-                diagnostics.skipped[location] = "names the same sample as an earlier row"
+                if sample != first or any(row[name] != (first.cells or row)[name] for name in sources):
+                    raise InputError(
+                        f"{sample.id} is also on {table.row_noun} {first_line}, with other values. Keep one "
+                        "row, or select rows with --where."
+                    )
+                if line != first_line:
+                    skipped[location] = "names the same sample as an earlier row"
         except InputError as error:
-            diagnostics.problems.append(f"{location}: {error}")
-
-    samples = [sample for _, sample in rows_by_id.values()]
-    if labelled:
-        for role in ("label", "group", "fold"):
-            values = {getattr(sample, role) for sample in samples}
-            diagnostics.problems += _find_spelling_conflicts(table.path, role, values)
-    return samples
+            listing.diagnostics.problems.append(f"{location}: {error}")
+    return [sample for _, sample in rows_by_id.values()]
 
 
 def _get_required_cell(row: Row, column: str) -> str:
     if not row[column]:
-        raise InputError(f"the {column!r} cell is empty. Fill it in or remove the row.")
+        raise InputError(f"the {column!r} cell is empty. Fill it in, or omit such rows: --where '{column}!='")
     return row[column]
 
 
-def _annotate_sample(sample: Sample, row: Row, columns: Columns, *, labelled: bool) -> Sample:
-    def get_cell(column: str | None, *, is_required: bool) -> str | None:
-        if column is None:
-            return None
-        return _get_required_cell(row, column) if is_required else row[column] or None
-
-    if len(columns.labels) > 1:
-        label = decode_one_hot(row, columns.labels, is_required=labelled)
-    else:
-        label = get_cell(next(iter(columns.labels), None), is_required=labelled)
-    split = get_cell(columns.split, is_required=labelled) or "train"
-    if labelled and split.lower() not in SPLIT_NAMES:
-        raise InputError(f"the split {split!r} is not train, val or test. Correct it or remove the row.")
-    is_test = SPLIT_NAMES.get(split.lower()) == "test"
-    group = get_cell(columns.group, is_required=labelled and not columns.is_group_inferred)
-    if columns.group and columns.is_group_inferred:
-        group = group or sample.id  # A sample of unknown source is a group of its own.
-    return replace(
-        sample,
-        label=label,
-        group=group,
-        fold=get_cell(columns.fold, is_required=labelled and not is_test),
-        is_test=is_test,
-    )
-
-
-def _find_spelling_conflicts(table_path: Path, role: str, values: set[str | None]) -> list[str]:
-    """Return a problem for each set of `values` that differ only in case, whitespace or a ".0" suffix.
-
-    Such a typing error would otherwise split a class, or let one patient span folds.
-    """
-    spellings = defaultdict(list)
-    for value in sorted(filter(None, values)):
-        normalized = re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(value.split()))
-        # Case can be significant in values of one or two characters, such as alleles.
-        spellings[normalized.casefold() if len(normalized) > 2 else normalized].append(repr(value))
-    return [
-        f"{table_path} has {role}s that differ only in case, whitespace or number format: "
-        f"{format_list(variants)}. Use one spelling, or rename one value."
-        for variants in spellings.values()
-        if len(variants) > 1
-    ]
-
-
-def _record_unlisted_files(samples: list[Sample], diagnostics: Diagnostics) -> None:
+def record_unlisted_files(samples: list[Sample], diagnostics: Diagnostics) -> None:
+    """Record the images next to the listed ones that no row names."""
     listed_paths = {path for sample in samples for path in sample.files}
     for directory in sorted({path.parent for path in listed_paths}):
         for sibling in list_image_files(directory, Diagnostics(), recursive=False):
             if sibling.files[0] not in listed_paths:
-                diagnostics.skipped[str(sibling.display_path)] = "not in the label table"
+                diagnostics.skipped.setdefault(str(sibling.display_path), "not in the label table")

@@ -16,5 +16,7 @@ def open_file(path: Path) -> Generator[OpenImage]:
     """Yield the undecoded image of a file with one stage position."""
     with ND2File(path) as file:
         check_image_count(path, file.sizes.get("P", 1))
+        # Colors are stored as blue, green, red, and the library keeps that order. Legacy files are JPEG 2000.
+        step = -1 if file.sizes.get("S") == 3 and not file.is_legacy else 1
         # The copy outlives the file's memory map.
-        yield open_named_array(file.sizes, lambda: np.array(file.asarray()))
+        yield open_named_array(file.sizes, lambda: np.array(file.asarray()[..., ::step]))

@@ -6,24 +6,27 @@ from pathlib import Path
 
 import numpy as np
 
-from tasks.formats.pixels import OpenImage, normalize_dtype
+from tasks.formats.pixels import OpenImage, Pixels, normalize_dtype
 from tasks.runtime.errors import InputError
 
 
 @contextmanager
 def open_file(path: Path) -> Generator[OpenImage]:
-    """Yield the undecoded array. The format has no axis names, so only unambiguous shapes are accepted."""
-    values = np.load(path, mmap_mode="r")
+    """Yield the undecoded array."""
+    frames = arrange_frames(np.load(path, mmap_mode="r"), str(path))
+    yield OpenImage(len(frames), frames.shape[2], frames.shape[3], lambda: normalize_dtype(np.array(frames)))
+
+
+def arrange_frames(values: Pixels, name: str) -> Pixels:
+    """Return a view of shape (frames, colors, height, width). Only unambiguous shapes are accepted."""
     match values.shape:
         case (_, _):
-            frames = values[None, None]
+            return values[None, None]
         case (height, _, 1 | 3) if height > 4:
-            frames = values.transpose(2, 0, 1)[None]
+            return values.transpose(2, 0, 1)[None]
         case (frame_count, height, width) if width >= min(frame_count, height):
-            frames = values[:, None]
-        case shape:
-            raise InputError(
-                f"{path} has the shape {shape}, and a .npy file does not name its axes. "
-                "Save it as (height, width), (height, width, 3) or (frames, height, width)."
-            )
-    yield OpenImage(len(frames), frames.shape[2], frames.shape[3], lambda: normalize_dtype(np.array(frames)))
+            return values[:, None]
+    raise InputError(
+        f"{name} has the shape {values.shape}, and an array does not name its axes. "
+        "Convert it to (height, width), (height, width, 3) or (frames, height, width)."
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 
@@ -73,12 +73,25 @@ def _open_single_image(path: Path, file: BinaryIO, *, is_png: bool) -> OpenImage
 
     def decode() -> Pixels:
         values, has_exif = _decode_png(file) if is_png else (_decode_with_pillow(image), True)
-        values = np.atleast_3d(normalize_dtype(values)).transpose(2, 0, 1)[None]
-        if values.shape[1] in (2, 4):
-            values = flatten_alpha(values)
+        values = _convert_to_frame(values)
         return apply_orientation(values, _read_orientation(image)) if has_exif else values
 
     return OpenImage(1, image.height, image.width, decode)
+
+
+def decode_pillow_image(image: Image.Image) -> Pixels:
+    """Return a caller's image as its file is decoded, with shape (frames, colors, height, width)."""
+    if image.format == "TIFF":  # Its pages are frames, and Pillow applies their orientation.
+        position = image.tell()
+        pages = [_convert_to_frame(_decode_with_pillow(page)) for page in ImageSequence.Iterator(image)]
+        image.seek(position)
+        return np.concatenate(pages)
+    return apply_orientation(_convert_to_frame(_decode_with_pillow(image)), _read_orientation(image))
+
+
+def _convert_to_frame(values: Pixels) -> Pixels:
+    values = np.atleast_3d(normalize_dtype(values)).transpose(2, 0, 1)[None]
+    return flatten_alpha(values) if values.shape[1] in (2, 4) else values
 
 
 def _read_orientation(image: Image.Image) -> int:
@@ -107,8 +120,8 @@ def _decode_png(file: BinaryIO) -> tuple[Pixels, bool]:
 
 
 def _decode_with_pillow(image: Image.Image) -> Pixels:
-    if image.mode in ("I", "I;16"):
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         return np.asarray(image).astype(np.uint16)
-    if image.mode in ("1", "L", "RGB", "RGBA", "F"):
+    if image.mode in ("1", "L", "RGB", "I", "F") and not image.has_transparency_data:
         return np.asarray(image)
     return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))

@@ -133,10 +133,6 @@ INVALID_CONTAINERS = {
     "objects": (lambda path: write_npz(path, x=IMAGES, y=LABELS.astype(object)), "Python objects"),
     "multi-hot": (lambda path: write_npz(path, x=IMAGES, y=np.ones((8, 2))), "several labels"),
     "label lists": (lambda path: write_parquet(path, label=[[0, 1], [1]] * 4), "several labels"),
-    "unlabelled": (
-        lambda path: write_parquet(path, label=[-1] + [0] * 7),
-        "row 0: the 'label' cell is empty",
-    ),
     "bad image": (lambda path: write_parquet(path, image=[b"\xff"] * 8), r"set\.parquet/image-row-0 is not"),
 }
 

@@ -164,7 +164,6 @@ INVALID_TABLES = {
     "no header": ("007.bmp,0,0\n012.bmp,1,0\n", "has no header.*: path,column2,column3"),
     "no header and no suffix": ("7,a\n12,b\n", "If the header is missing.*path,label"),
     "two ones": ("id,a,b\n7,1,1\n12,0,1\n", "line 2: the sample has several labels: a, b"),
-    "no one": ("id,a,b\n7,1,0\n12,0,0\n", "line 3: none of the columns a, b is 1"),
     "list of labels": ("id,label\n7,a|b\n12,a\n130,b\n", r"several labels: 'a\|b'"),
     "labels in two orders": ('id,label\n7,"a, b"\n12,"b, a"\n', "several labels"),
     "labels separated by spaces": ("id,label\n7,a b\n12,a\n130,b\n", "several labels"),
@@ -173,7 +172,6 @@ INVALID_TABLES = {
     "utf-16": (CLEAN_TABLE.encode("utf-16"), "CSV UTF-8"),
     "open quote": (CLEAN_TABLE.replace("Zoë", '"Zoë'), "line 3.*quotes"),
     "unquoted comma": (CLEAN_TABLE.replace("Zoë", "Zoë, juvenile"), "line 3 has 3 cells"),
-    "no label": (CLEAN_TABLE.replace("Zoë", ""), "line 3: the 'label' cell is empty"),
     "missing files": (
         CLEAN_TABLE + "8.bmp,NA\n9.bmp,NA\n",
         r"(?s)line 5: no image 8\.bmp.*line 6: no image 9\.bmp",

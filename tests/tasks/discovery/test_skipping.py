@@ -55,6 +55,7 @@ def test_photos_with_the_names_of_masks_are_samples(tmp_path, name):
         ("TrainData", "Testing Images"),
         ("train", "testset"),
         ("train2017", "test2018"),
+        ("train_new", "old_test"),
     ],
 )
 def test_split_names_may_have_a_prefix_or_suffix(tmp_path, train, test):
@@ -70,12 +71,6 @@ def test_split_names_may_have_a_prefix_or_suffix(tmp_path, train, test):
 def test_class_names_may_contain_split_names(tmp_path, classes):
     write_noise_images(tmp_path, [f"{name}/1.png" for name in classes])
     assert [sample.label for sample in list_samples(tmp_path, Layout()).samples] == classes
-
-
-def test_ambiguous_split_names_are_rejected(tmp_path):
-    write_noise_images(tmp_path, [f"{split}/{name}" for split in ("train_new", "old_test") for name in NAMES])
-    with pytest.raises(InputError, match="old_test, train_new may be splits or classes"):
-        load_data(tmp_path)
 
 
 def test_nested_copy_is_skipped_only_if_it_is_identical(tmp_path):

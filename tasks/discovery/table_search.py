@@ -1,0 +1,191 @@
+"""Finding the label tables and Parquet shards inside a directory, and reading them as one data set."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from tasks.discovery.containers.parquet import has_embedded_images, list_parquet_samples
+from tasks.discovery.exclusion import compile_exclusion
+from tasks.discovery.label_tables.columns import MissingLabelsError
+from tasks.discovery.label_tables.path_resolver import get_index_key
+from tasks.discovery.label_tables.rows import list_table_samples, read_label_table
+from tasks.discovery.multi_file import get_parent_id
+from tasks.discovery.sample import UNLABELLED_REASON, Listing, Sample
+from tasks.discovery.sources import get_source_rank
+from tasks.discovery.splits import get_split_kind, locate_directories
+from tasks.discovery.walk import NOT_IMAGE_REASON
+from tasks.io.tables import TABLE_SUFFIXES, AnnotationFormatError, Table
+from tasks.runtime.errors import InputError
+from tasks.runtime.text import find_majority, format_list
+
+_MAX_TABLE_COUNT = 200  # More are measurements of single images.
+_PROBE_COUNT = 50
+_SHARD_NUMBER_PATTERN = re.compile(r"[-_./]?(?:\d{4,}[^/]*|\d+(?:-of-\d+[^/]*)?)$")
+
+
+def list_inner_table_samples(root: Path, files: list[Sample], listing: Listing) -> list[Sample] | None:
+    """Return the samples of the tables under `root`, or None if the directories give the labels.
+
+    Tables are read if an option names a column, or if there are no class directories. If a table and the
+    class directories disagree, raise InputError.
+    """
+    layout = listing.layout
+    skipped = listing.diagnostics.skipped
+    paths = [Path(name) for name, reason in skipped.items() if reason == NOT_IMAGE_REASON]
+    paths = [path for path in paths if path.suffix.lower() in (*TABLE_SUFFIXES, ".xml")]
+    if not paths:
+        return None
+    locations = locate_directories(set(map(get_parent_id, files)), layout.test_split)
+    classes = {file.files[0]: parts[0] for file in files if (parts := locations[get_parent_id(file)].parts)}
+    has_classes = len(set(classes.values())) > 1
+    shards = [
+        path for path in paths if path.suffix.lower() == ".parquet" and has_embedded_images(path, layout)
+    ]
+    tables = (
+        {} if shards else _read_tables(paths, files, listing, may_raise=listing.labelled and not has_classes)
+    )
+    is_selected = layout.path_column or layout.label_column or layout.where or not files
+    is_selected = is_selected or any(layout.labels in table.columns for table in tables.values())
+    if not (shards or tables) or (layout.labels and not is_selected):
+        return None
+    if has_classes and not is_selected and not listing.follows_table:
+        for path in (shards or tables) if listing.labelled else ():
+            name = path.relative_to(root).as_posix()
+            if column := "label" if shards else _find_conflict(tables[path], root, classes, listing):
+                raise InputError(
+                    f"{root} has subdirectories, which may be classes, and the table {name}. To read the "
+                    f"table, pass --label-column '{column}', or another of its columns. To use the "
+                    f"directories, pass --exclude '*{path.suffix}'."
+                )
+        return None
+
+    if shards:
+        listing.diagnostics.problems.clear()  # The walk reported the shards as files that are not images.
+    for path in shards or tables:
+        del skipped[str(path)]
+    listing.description.has_inner_table = True
+    samples = _join_tables(root, dict.fromkeys(shards) or tables, files, listing)
+    listed_paths = {path for sample in samples for path in sample.files}
+    skipped |= {
+        str(file.files[0]): "not in the label table" for file in files if file.files[0] not in listed_paths
+    }
+    return samples
+
+
+def _read_tables(
+    paths: list[Path], files: list[Sample], listing: Listing, *, may_raise: bool
+) -> dict[Path, Table]:
+    """Return the tables that have a column with the names of `files` or of their directories."""
+    keys = {get_index_key(name) for file in files for name in file.id.split("/")}
+    tables = {}
+    errors = []
+    for path in sorted(paths, key=lambda path: len(path.parts))[:_MAX_TABLE_COUNT]:
+        try:
+            table = read_label_table(path, listing)
+        except InputError as error:
+            errors.append(error)
+            continue
+        is_output = {"sample", "prediction", "confidence"} <= table.columns.keys()
+        if not is_output and any(
+            find_majority(
+                [
+                    get_index_key(re.split(r"[\\/=]", cell.rstrip("/"))[-1]) in keys
+                    for cell in cells[:_PROBE_COUNT]
+                ]
+            )
+            for cells in table.columns.values()
+        ):
+            tables[path] = table
+    errors.sort(key=lambda error: not isinstance(error, AnnotationFormatError))
+    if errors and files and may_raise and not tables and not listing.layout.labels:
+        raise errors[0]
+    return tables
+
+
+def _find_conflict(table: Table, root: Path, classes: dict[Path, str], listing: Listing) -> str | None:
+    """Return the label column of `table`, or a possible one, if it says more than the class directories."""
+    probe = Listing(listing.layout, labelled=False)
+    try:
+        samples = [s for s in list_table_samples(table, root, probe) if s.files[0] in classes]
+    except InputError:
+        samples = []
+
+    def differs(values: list[str | None]) -> bool:
+        pairs = {(classes[s.files[0]], value) for s, value in zip(samples, values, strict=True) if value}
+        return not len(pairs) == len(dict(pairs)) == len({value for _, value in pairs})
+
+    columns = {name: [(sample.cells or {})[name] for sample in samples] for name in table.columns}
+    repeated = [name for name, cells in columns.items() if 1 < len(set(cells)) <= len(samples) / 2]
+    if label_column := probe.description.label_column:
+        has_structure = any(get_source_rank(name) is not None for name in repeated)
+        has_structure = has_structure or any(sample.split or sample.fold for sample in samples)
+        return label_column if has_structure or differs([sample.label for sample in samples]) else None
+    listing.diagnostics.notes.append(f"{table.path} is not read. To use its columns, pass it as the data.")
+    return next(
+        (name for name in repeated if get_source_rank(name) is None and differs([*columns[name]])), None
+    )
+
+
+def _join_tables(
+    root: Path, tables: dict[Path, Table | None] | dict[Path, Table], files: list[Sample], listing: Listing
+) -> list[Sample]:
+    """Return the samples of all `tables`, of which None is a shard. A table's path may name its split."""
+    stems = {path: path.relative_to(root).with_suffix("").as_posix() for path in tables}
+    splits = {path: _SHARD_NUMBER_PATTERN.sub("", stem) or "data" for path, stem in stems.items()}
+    has_shards = not any(tables.values())
+    if has_shards and listing.labelled:
+        _check_shards(root, stems, set(splits.values()), listing)
+    has_splits = has_shards or any(map(get_split_kind, splits.values()))
+    samples = []
+    for path, table in tables.items():
+        prefix = f"{stems[path]}/" if len(tables) > 1 else ""
+        try:
+            if table:
+                base = path.parent if any(path.parent in file.files[0].parents for file in files) else root
+                prefix = "" if base == root else f"{base.relative_to(root).as_posix()}/"
+                table_samples = list_table_samples(table, base, listing)
+            else:
+                table_samples = list_parquet_samples(path, listing)
+        except MissingLabelsError as error:
+            if get_split_kind(splits[path]) != "test":
+                raise InputError(f"{error} To omit the table, pass --exclude '{path.name}'.") from None
+            listing.diagnostics.skipped[str(path)] = UNLABELLED_REASON
+            continue
+        split = splits[path] if has_splits else None
+        samples += [
+            replace(sample, id=prefix + sample.id, split=sample.split or split) for sample in table_samples
+        ]
+    listing.description.sources["files"] += f" of {format_list(path.name for path in tables)}"
+    if has_splits and len(set(splits.values())) > 1:
+        listing.description.sources.setdefault("splits", "the file names")
+    if repeated_ids := [name for name, count in Counter(s.id for s in samples).items() if count > 1]:
+        raise InputError(
+            f"{root} has several tables that list {repeated_ids[0]}: {format_list(stems.values())}. "
+            f"Omit all but one, as in --exclude '{max(tables).name}'."
+        )
+    return samples
+
+
+def _check_shards(root: Path, stems: dict[Path, str], splits: set[str], listing: Listing) -> None:
+    """Raise InputError if shards are missing, or if they belong to several configurations."""
+    is_excluded = compile_exclusion(listing.layout.exclude) or (lambda _: False)
+    matches = [match for stem in stems.values() if (match := re.match(r"(.*?)(\d+)-of-(\d{1,5})", stem))]
+    for prefix, width, total in {(match[1], len(match[2]), match[3]) for match in matches}:
+        numbers = {int(match[2]) for match in matches if match.group(1, 3) == (prefix, total)}
+        first = int(int(total) in numbers)  # Some writers count from 1.
+        names = (
+            f"{prefix}{n:0{width}}-of-{total}" for n in range(first, first + int(total)) if n not in numbers
+        )
+        if missing := [name for name in names if not is_excluded(f"{name}.parquet")]:
+            options = " ".join(f"--exclude '{name}*'" for name in missing[:8])
+            raise InputError(
+                f"{root} lacks {len(missing):,} of {int(total):,} shards: {format_list(missing)}. "
+                f"Download them or, to use the others alone, name each missing one: {options}"
+            )
+    train_splits = sorted(name for name in splits if get_split_kind(name) == "train")
+    if len(train_splits) > 1 and not listing.layout.test_split:
+        raise InputError(
+            f"{root} has several configurations: {format_list(train_splits)}. Pass the directory of one, "
+            "omit the others with --exclude, or merge them by naming the test split: --test-split 'none'"
+        )
