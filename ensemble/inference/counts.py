@@ -13,6 +13,8 @@ from tasks.runtime.messages import result_logger
 from tasks.runtime.text import format_count
 
 MAX_PRINTED_GROUPS = 50
+# Ordinary samples that are flagged lie just above 1, and rare classes are overrepresented among them.
+_MAX_COUNTED_OOD_SCORE = 1.2
 
 
 def write_counts(path: Path, predictions: Predictions, min_confidence: float | None) -> None:
@@ -41,16 +43,16 @@ def write_counts(path: Path, predictions: Predictions, min_confidence: float | N
 
 
 def write_proportions(path: Path, predictions: Predictions, validation: Validation | None) -> None:
-    """Write one row for each group and class. A group that has only unknown samples has no rows.
+    """Write one row for each group and class. A group that has only foreign samples has no rows.
 
-    Samples of low confidence count, because the confusion matrix includes them too. Without `validation`,
-    the file of an earlier prediction is deleted.
+    Samples of low confidence or slightly out of distribution count, because the confusion matrix includes
+    them too. Without `validation`, the file of an earlier prediction is deleted.
     """
     if not validation:
         if is_output(path, "proportions"):
             path.unlink()
         return
-    counts_by_group = predictions.count_by_group(predictions.out_of_distribution)
+    counts_by_group = predictions.count_by_group(predictions.ood_scores > _MAX_COUNTED_OOD_SCORE)
     counts = {group: values[:-1] for group, values in counts_by_group.items() if values[:-1].any()}
     rows = []
     if counts:

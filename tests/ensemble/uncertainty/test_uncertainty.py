@@ -1,10 +1,16 @@
+from dataclasses import fields, replace
+
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from scipy.sparse import coo_array
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
+from ensemble.artifacts.schema import Validation
+from ensemble.inference.counts import write_proportions
+from ensemble.inference.predictions import Predictions
 from ensemble.uncertainty.conformal import compute_prediction_sets, summarize_label_probabilities
 from ensemble.uncertainty.out_of_distribution import ReferenceSet, score_novelty
 from ensemble.uncertainty.proportions import _draw_rates, estimate_proportions
@@ -72,6 +78,37 @@ def test_five_percent_of_new_groups_are_flagged_although_groups_are_tight():
     scores, _ = score_novelty([reference], [rng.normal(size=(4000, 8))])
     assert np.mean(scores > 1) == pytest.approx(0.05, abs=0.02)
     assert (score_novelty([reference], [rng.normal(4, size=(100, 8))])[0] > 1).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_and_variable_class_keeps_its_proportion_and_foreign_samples_are_left_out(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+
+    def draw_embeddings(common_count, rare_count):
+        return np.vstack([rng.normal(size=(common_count, 64)), rng.normal(3, 1.8, (rare_count, 64))])
+
+    reference = ReferenceSet(draw_embeddings(1500, 12), np.arange(1512), np.arange(1512))
+    scores, rows = score_novelty(
+        [reference], [np.vstack([draw_embeddings(2480, 20), rng.normal(-3, 2, (50, 64))])]
+    )
+    assert np.mean(scores[2480:2500] > 1) <= 0.3
+    assert (scores[2500:] > 1).all()
+    probabilities = np.eye(2).repeat([2480, 70], axis=0)
+    predictions = replace(
+        Predictions(*[None] * len(fields(Predictions))),
+        classes=("common", "rare"),
+        probabilities=probabilities,
+        ood_scores=scores,
+        neighbor_rows=rows,
+        groups=["a"] * 2550,
+    )
+    confusion = ("common", "common", 1500), ("rare", "rare", 12)
+    write_proportions(
+        tmp_path / "p.csv",
+        predictions,
+        Validation(confusion=confusion, unit_count=1512, label_probabilities=()),
+    )
+    assert pd.read_csv(tmp_path / "p.csv")["proportion"][1] == pytest.approx(0.008, abs=0.001)
 
 
 def test_neighbors_are_the_nearest_rows_over_all_folds():
