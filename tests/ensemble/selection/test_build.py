@@ -26,7 +26,9 @@ def predict_pool(pool, ensemble, calibration=1.0):
 
 
 def test_members_trained_on_shuffled_labels_are_estimated_at_chance():
-    ensembles = [build_ensemble(train_ridge_pools(seed)[0], Selection()) for seed in range(10)]
+    ensembles = [
+        build_ensemble(train_ridge_pools(seed, member_count=200)[0], Selection()) for seed in range(10)
+    ]
     # Ten seeds have a standard error of 0.013. Selecting across folds gives 0.41.
     assert np.mean([ensemble.estimate.score for ensemble in ensembles]) == pytest.approx(1 / 3, abs=0.035)
     assert np.mean([ensemble.selection_score for ensemble in ensembles]) > 0.45
