@@ -15,8 +15,8 @@ _TOLERANCE_MS = 1e-9  # Absorbs rounding, so that 0.1 ms + 0.2 ms meets a limit 
 class SelectionConstraints:
     """Limits on a selection, with members given by index.
 
-    A candidate's latency counts once, however many of its heads are selected. The methods rank by score and not
-    by score per millisecond, so one slow member can displace several fast ones.
+    A candidate's latency counts once, however many of its heads are selected. The methods rank by score and
+    not by score per millisecond, so one slow member can displace several fast ones.
     """
 
     max_members: int = sys.maxsize
