@@ -25,24 +25,20 @@ def list_new_samples(data: Path, layout: Layout, record: RunRecord) -> Manifest:
     if not data.exists():
         raise InputError(f"{data} does not exist. Pass a sample, a directory or a label table.")
     training = record.layout
-    description = record.description or Description()
+    description = record.description or Description(
+        path_column=training.path_column, label_column=training.label_column
+    )
     options = {
         name: getattr(layout, name) or getattr(training, name) for name in ("stack", "subfolders", "exclude")
     }
     if not (description.label_column or layout.label_column):
         options["labels"] = layout.labels or training.labels
-    inherited = Layout(
-        path_column=description.path_column or training.path_column,
-        label_column=description.label_column or training.label_column,
-        where=training.where,
-    )
     manifest = list_samples(
         data,
         layout.model_copy(update=options),
         labelled=False,
         encoding=record.encoding,
-        inherited=inherited,
-        follows_table=description.has_inner_table,
+        training=description,
     )
     if not layout.groups:
         return manifest

@@ -39,7 +39,7 @@ from tasks.runtime.errors import InputError
 from tasks.runtime.parallel import map_in_processes
 from tasks.runtime.text import format_list, get_natural_sort_key
 
-_THUMBNAIL_SHAPE = Shape(32, "squash")
+_THUMBNAIL_SHAPE = Shape(48, "squash")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Dataset:
     skipped: dict[str, str] = field(default_factory=dict)  # file, directory or row → reason
     color_modes: list[ColorMode | None] = field(default_factory=list)  # None for a blank sample
     patients: list[str | None] = field(default_factory=list)  # from DICOM headers
-    thumbnails: Pixels | None = None  # (samples, frames, 32, 32), to find related samples
+    thumbnails: Pixels | None = None  # (samples, frames, 48, 48), to find related samples
     samples: list[Sample] = field(default_factory=list)  # to decode further shapes
     description: Description | None = None
 

@@ -34,7 +34,7 @@ def list_directory_samples(root: Path, files: list[Sample], listing: Listing) ->
     locations = locate_directories(dict.fromkeys(map(get_parent_id, files)), layout.test_split, labels)
     files = _skip_nested_copies(files, locations, listing)
     samples, stack_ids = _label_files(files, locations, pattern, listing)
-    if files and not samples:
+    if files and not samples and not pattern:
         raise InputError(
             f"{root} contains images, but no class directories. Create one subdirectory per class, pass "
             "a label table instead of the directory, or capture the class in each path with --labels."
@@ -89,9 +89,12 @@ def _label_files(
             is_inside_class = subfolders == "frames" or 0 < end <= directory.rfind("/")
         if listing.labelled and has_splits and not split:
             listing.diagnostics.skipped[str(file.display_path)] = "outside the train and test directories"
+        elif listing.labelled and not label and pattern:
+            listing.diagnostics.problems.append(
+                f"--labels '{pattern.pattern}' does not match {file.id}. Change it, or pass --exclude."
+            )
         elif listing.labelled and not label:
-            reason = "does not match --labels" if pattern else "unlabelled: not in a class directory"
-            listing.diagnostics.skipped[str(file.display_path)] = reason
+            listing.diagnostics.skipped[str(file.display_path)] = "unlabelled: not in a class directory"
         else:
             samples.append(Sample(file.id, file.files, label, source, split=split))
             # CLASS/images lies next to CLASS/masks. In unlabelled data, even the root can be a stack.

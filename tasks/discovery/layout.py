@@ -36,11 +36,13 @@ class Layout(BaseModel):
 
 
 class Description(BaseModel):
-    """How the data was read. `check` prints it, a run stores it, and prediction follows it."""
+    """How the data was read. `check` prints it, a run stores it, and new data is read alike."""
 
     sources: dict[str, str] = {}  # files, labels, groups, folds, splits or channels → a noun phrase
     path_column: str | None = None
     label_column: str | None = None
+    group_column: str | None = None
+    where: tuple[str, ...] = ()
     has_inner_table: bool = False  # True if the label table was found inside a directory or archive.
 
     def format_text(self) -> str:

@@ -50,8 +50,7 @@ class Listing:
     layout: Layout
     labelled: bool = True
     encoding: Encoding | None = None  # Of the run, for test data and prediction.
-    inherited: Layout = field(default_factory=Layout)  # Table options that apply if their columns exist.
-    follows_table: bool = False
+    training: Description = field(default_factory=Description)  # Its columns apply if they exist.
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     description: Description = field(default_factory=Description)
 

@@ -64,8 +64,7 @@ def list_samples(
     labelled: bool = True,
     encoding: Encoding | None = None,
     stored_encoding: Encoding | None = None,
-    inherited: Layout | None = None,
-    follows_table: bool = False,
+    training: Description | None = None,
 ) -> Manifest:
     """Return the manifest of a directory of class directories, a label table or a container.
 
@@ -74,12 +73,13 @@ def list_samples(
     labelled: if False, `data` may also be one sample or a directory of samples, and has no test split.
     encoding: for new data, that of the run. It tells a directory of frames from a directory of images.
     stored_encoding: for training data, that of the run that it continues. It orders the channels.
-    inherited: options that apply to a label table if it has their columns.
-    follows_table: whether the run read a table inside its directory, as prediction then does.
+    training: for new data, how the run's data was read. Its columns apply to a table that has them.
     """
-    listing = Listing(layout, labelled, encoding, inherited or Layout(), follows_table)
+    training = training or Description()
     if labelled and encoding:  # Test data need not have the columns that select the training rows.
-        listing = Listing(layout.model_copy(update={"where": ()}), True, encoding, Layout(where=layout.where))
+        training = training.model_copy(update={"where": layout.where})
+        layout = layout.model_copy(update={"where": ()})
+    listing = Listing(layout, labelled, encoding, training, description=Description(where=layout.where))
     diagnostics = listing.diagnostics
     samples = assign_groups(list_source_samples(data, listing), listing)
     if labelled and any(sample.cells for sample in samples):
@@ -91,7 +91,7 @@ def list_samples(
             diagnostics.notes.append(f"--exclude matches nothing: {format_list(layout.exclude)}.")
     if not samples:
         reasons = format_list(dict.fromkeys(diagnostics.skipped.values()))
-        remedy = f"Everything was skipped ({reasons})." if reasons else "Check the path."
+        remedy = " ".join([f"Skipped: {reasons}.", *diagnostics.notes]) if reasons else "Check the path."
         raise create_input_error(diagnostics.problems or [f"{data} contains no usable images. {remedy}"])
     samples, test_samples = separate_test_samples(samples, listing) if labelled else (samples, [])
     return create_manifest(data, samples, test_samples, listing, encoding or stored_encoding)
@@ -171,7 +171,9 @@ def _list_tree_samples(root: Path, listing: Listing, *, is_archive: bool) -> lis
     files = skip_derived_images(files, layout, listing.diagnostics)
     has_table_options = layout.images or layout.path_column or layout.label_column or layout.where
     # Prediction classifies every image of a directory, unless the run's table was inside one too.
-    reads_tables = listing.labelled or is_archive or has_table_options or listing.follows_table or not files
+    reads_tables = (
+        listing.labelled or is_archive or has_table_options or listing.training.has_inner_table or not files
+    )
     if reads_tables and (samples := list_inner_table_samples(root, files, listing)) is not None:
         return samples
     if layout.where:

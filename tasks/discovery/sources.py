@@ -13,10 +13,11 @@ from tasks.runtime.text import compile_pattern, find_majority, format_count, for
 _MIN_SOURCE_COUNT = 5
 _MIN_SOURCES_PER_CLASS = 2
 # Each kind of source can contain the later ones, whose numbers may start again in it.
-_SOURCES = (
-    *("group", "patient", "subject", "participant", "donor", "animal", "mouse", "individual"),
+SOURCE_NAMES = (
+    *("patient", "subject", "participant", "donor", "animal", "mouse", "individual"),
     *("case", "lesion", "scan", "video", "slide", "plate", "well"),
 )
+_SOURCES = ("group", *SOURCE_NAMES)
 _SOURCE_PATTERN = re.compile(f"({'|'.join(_SOURCES)})(?:id|uid|no|nr|num|number|name|code|barcode)?")
 _PLACEHOLDER_PATTERN = re.compile(r"(?i)anon(?:ym\w*)?|unknown|none|null|nan|#?n/?a|no ?id|x{3,}|\W*")
 
@@ -88,7 +89,9 @@ def assign_groups(samples: list[Sample], listing: Listing) -> list[Sample]:
         groups, source, problems = capture_values(samples, "--groups", option)
         listing.diagnostics.problems += problems
     elif option is None and (inferred := _infer_sources(samples, listing)):
-        source, values = inferred
+        column, values = inferred
+        listing.description.group_column = column or None
+        source = f"the column {column}" if column else "the directories"
         # A sample of unknown source is a group of its own.
         groups = [value or sample.id for sample, value in zip(samples, values, strict=True)]
     if source:
@@ -100,27 +103,30 @@ def assign_groups(samples: list[Sample], listing: Listing) -> list[Sample]:
 
 
 def _infer_sources(samples: list[Sample], listing: Listing) -> tuple[str, list[str | None]] | None:
-    """Return the source of the highest rank that can give groups, or another that contains it."""
+    """Return the column ("" for directories) of the highest rank that can give groups, and its values.
+
+    A later column replaces it if it contains each of its groups, as a plate of whole patients does.
+    """
     used_columns = (listing.description.label_column, listing.description.path_column)
     ranks = {name: rank for name in _list_columns(samples) if (rank := get_source_rank(name)) is not None}
     names = sorted((name for name in ranks if name not in used_columns), key=ranks.__getitem__)
     if names and ranks[names[0]] == 0:
-        return f"the column {names[0]}", _read_column(samples, names[0])
+        return names[0], _read_column(samples, names[0])
+    if (column := listing.training.group_column) and column in names:
+        return column, clear_placeholders(_read_column(samples, column), [None] * len(samples))
     if not listing.labelled:
         return None
     labels = [sample.label for sample in samples]
-    candidates = {
-        f"the column {name}": clear_placeholders(_read_column(samples, name), labels) for name in names
-    }
-    candidates["the directories"] = [sample.group for sample in samples]
+    candidates = {name: clear_placeholders(_read_column(samples, name), labels) for name in names}
+    candidates[""] = [sample.group for sample in samples]
     has_folds = any(sample.fold for sample in samples)
     chosen = None
-    for source, values in candidates.items():
+    for name, values in candidates.items():
         if has_folds or not can_group_by(values, labels):
             continue
         pairs = set(zip(chosen[1], values, strict=True)) if chosen else set()
         if not chosen or (all(values) and len({*chosen[1]}) == len(pairs) > len(set(values))):
-            chosen = source, values
+            chosen = name, values
     if not chosen and listing.is_training:
         listing.diagnostics.notes += [
             f"If samples with the same {name} are related, pass --groups '{name}'." for name in names

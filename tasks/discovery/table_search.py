@@ -7,19 +7,20 @@ from pathlib import Path
 
 from tasks.discovery.containers.parquet import has_embedded_images, list_parquet_samples
 from tasks.discovery.exclusion import compile_exclusion
-from tasks.discovery.label_tables.columns import MissingLabelsError
+from tasks.discovery.label_tables.columns import LABEL_HEADERS, MissingLabelsError
 from tasks.discovery.label_tables.path_resolver import get_index_key
 from tasks.discovery.label_tables.rows import list_table_samples, read_label_table
 from tasks.discovery.multi_file import get_parent_id
 from tasks.discovery.sample import UNLABELLED_REASON, Listing, Sample
 from tasks.discovery.sources import get_source_rank
 from tasks.discovery.splits import get_split_kind, locate_directories
-from tasks.discovery.walk import NOT_IMAGE_REASON
+from tasks.discovery.walk import NOT_IMAGE_REASON, is_image_name
 from tasks.io.tables import TABLE_SUFFIXES, AnnotationFormatError, Table
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import find_majority, format_list
 
 _MAX_TABLE_COUNT = 200  # More are measurements of single images.
+_MAX_TABLE_BYTES = 10**8
 _PROBE_COUNT = 50
 _SHARD_NUMBER_PATTERN = re.compile(r"[-_./]?(?:\d{4,}[^/]*|\d+(?:-of-\d+[^/]*)?)$")
 
@@ -33,23 +34,28 @@ def list_inner_table_samples(root: Path, files: list[Sample], listing: Listing) 
     layout = listing.layout
     skipped = listing.diagnostics.skipped
     paths = [Path(name) for name, reason in skipped.items() if reason == NOT_IMAGE_REASON]
-    paths = [path for path in paths if path.suffix.lower() in (*TABLE_SUFFIXES, ".xml")]
+    paths = [path for path in paths if path.suffix.lower() in (*TABLE_SUFFIXES, ".xml") and path.is_file()]
     if not paths:
         return None
     locations = locate_directories(set(map(get_parent_id, files)), layout.test_split)
     classes = {file.files[0]: parts[0] for file in files if (parts := locations[get_parent_id(file)].parts)}
     has_classes = len(set(classes.values())) > 1
-    shards = [
-        path for path in paths if path.suffix.lower() == ".parquet" and has_embedded_images(path, layout)
-    ]
-    tables = (
-        {} if shards else _read_tables(paths, files, listing, may_raise=listing.labelled and not has_classes)
-    )
+    if has_classes:  # Such a file is then more likely to be unrelated, and reading it is slow.
+        paths = [
+            path for path in paths if path.suffix == ".parquet" or path.stat().st_size < _MAX_TABLE_BYTES
+        ]
+    shards, tables, errors = _read_tables(paths, files, listing)
+    if errors and not has_classes and listing.labelled and not layout.labels:
+        shard_errors = [error for path, error in errors.items() if path.suffix == ".parquet"]
+        if shard_errors or (files and not (shards or tables)):
+            raise max(
+                shard_errors or errors.values(), key=lambda error: isinstance(error, AnnotationFormatError)
+            )
     is_selected = layout.path_column or layout.label_column or layout.where or not files
     is_selected = is_selected or any(layout.labels in table.columns for table in tables.values())
     if not (shards or tables) or (layout.labels and not is_selected):
         return None
-    if has_classes and not is_selected and not listing.follows_table:
+    if has_classes and not is_selected and not listing.training.has_inner_table:
         for path in (shards or tables) if listing.labelled else ():
             name = path.relative_to(root).as_posix()
             if column := "label" if shards else _find_conflict(tables[path], root, classes, listing):
@@ -74,33 +80,32 @@ def list_inner_table_samples(root: Path, files: list[Sample], listing: Listing) 
 
 
 def _read_tables(
-    paths: list[Path], files: list[Sample], listing: Listing, *, may_raise: bool
-) -> dict[Path, Table]:
-    """Return the tables that have a column with the names of `files` or of their directories."""
+    paths: list[Path], files: list[Sample], listing: Listing
+) -> tuple[list[Path], dict[Path, Table], dict[Path, InputError]]:
+    """Return the shards, or else the tables that name `files` or their directories, and any errors."""
     keys = {get_index_key(name) for file in files for name in file.id.split("/")}
+
+    def is_file_name(cell: str) -> bool:
+        name = re.split(r"[\\/=]", cell.rstrip("/"))[-1]
+        return is_image_name(name) or get_index_key(name) in keys
+
+    shards = []
     tables = {}
-    errors = []
-    for path in sorted(paths, key=lambda path: len(path.parts))[:_MAX_TABLE_COUNT]:
+    errors = {}
+    for index, path in enumerate(sorted(paths, key=lambda path: len(path.parts))):
         try:
-            table = read_label_table(path, listing)
+            if path.suffix.lower() == ".parquet" and has_embedded_images(path, listing.layout):
+                shards.append(path)
+            elif index < _MAX_TABLE_COUNT:
+                columns = (table := read_label_table(path, listing)).columns
+                has_files = any(
+                    find_majority([*map(is_file_name, cells[:_PROBE_COUNT])]) for cells in columns.values()
+                )
+                if has_files and not {"sample", "prediction", "confidence"} <= columns.keys():
+                    tables[path] = table
         except InputError as error:
-            errors.append(error)
-            continue
-        is_output = {"sample", "prediction", "confidence"} <= table.columns.keys()
-        if not is_output and any(
-            find_majority(
-                [
-                    get_index_key(re.split(r"[\\/=]", cell.rstrip("/"))[-1]) in keys
-                    for cell in cells[:_PROBE_COUNT]
-                ]
-            )
-            for cells in table.columns.values()
-        ):
-            tables[path] = table
-    errors.sort(key=lambda error: not isinstance(error, AnnotationFormatError))
-    if errors and files and may_raise and not tables and not listing.layout.labels:
-        raise errors[0]
-    return tables
+            errors[path] = error
+    return shards, {} if shards else tables, errors
 
 
 def _find_conflict(table: Table, root: Path, classes: dict[Path, str], listing: Listing) -> str | None:
@@ -109,7 +114,7 @@ def _find_conflict(table: Table, root: Path, classes: dict[Path, str], listing: 
     try:
         samples = [s for s in list_table_samples(table, root, probe) if s.files[0] in classes]
     except InputError:
-        samples = []
+        return next(iter(table.find_columns(*LABEL_HEADERS)), None)
 
     def differs(values: list[str | None]) -> bool:
         pairs = {(classes[s.files[0]], value) for s, value in zip(samples, values, strict=True) if value}

@@ -59,8 +59,8 @@ def list_parquet_samples(path: Path, listing: Listing) -> list[Sample]:
     with _open_parquet(path) as file:
         image_columns = _list_image_columns(file)
         option = listing.layout.path_column
-        if not option and set((listing.inherited.path_column or "").split(",")) <= set(image_columns):
-            option = listing.inherited.path_column
+        if not option and set((listing.training.path_column or "").split(",")) <= set(image_columns):
+            option = listing.training.path_column
         selected = [name.strip() for name in option.split(",")] if option else image_columns
         if not set(selected) <= set(image_columns) or (len(selected) > 1 and not option):
             raise InputError(

@@ -16,7 +16,7 @@ _PATH_HEADERS = (
     *("path", "file", "file name", "file path", "image", "image path", "image name", "image file", "img"),
 )
 _ID_HEADERS = ("id", "image id", "sample", "sample id", "name", "specimen")
-_LABEL_HEADERS = ("label", "labels", "class", "class name", "category", "target")
+LABEL_HEADERS = ("label", "labels", "class", "class name", "category", "target")
 _LIKELY_LABEL_HEADERS = ("species", "diagnosis", "phenotype", "choice")
 _DIRECTORY_HEADERS = (
     *("directory", "dir", "subdirectory", "subdir", "folder", "subfolder", "folder name", "dir name"),
@@ -25,7 +25,7 @@ _DIRECTORY_HEADERS = (
 _FOLD_HEADERS = ("fold", "kfold", "cv fold")
 _SPLIT_HEADERS = ("split", "set", "subset", "partition")
 EXPECTED_HEADERS = (
-    *(*_PATH_HEADERS, *_ID_HEADERS, *_LABEL_HEADERS, *_LIKELY_LABEL_HEADERS),
+    *(*_PATH_HEADERS, *_ID_HEADERS, *LABEL_HEADERS, *_LIKELY_LABEL_HEADERS),
     *(*_FOLD_HEADERS, *_SPLIT_HEADERS, "group", "group id"),
 )
 
@@ -47,13 +47,13 @@ def choose_columns(table: Table, listing: Listing, paths: list[str] | None = Non
     if not table.line_numbers:
         raise InputError(f"{table.path} has a header but no rows. Add one row per sample.")
     layout = listing.layout
-    label_option = layout.label_column or _inherit_option(table, listing.inherited.label_column)
+    label_option = layout.label_column or _inherit_option(table, listing.training.label_column)
     if layout.labels:
         label_option = next(
             (name for name in table.columns if name.casefold() == layout.labels.casefold()), None
         )
     labels = _resolve_label_columns(table, label_option, labelled=listing.labelled) if label_option else []
-    path_option = layout.path_column or _inherit_option(table, listing.inherited.path_column)
+    path_option = layout.path_column or _inherit_option(table, listing.training.path_column)
     paths = paths or _choose_path_columns(table, path_option)
     folds = [name for name in table.find_columns(*_FOLD_HEADERS) if name not in labels]
     fold = _get_single_column(table, folds, "folds", "Rename all but one.")
@@ -105,9 +105,9 @@ def _resolve_label_columns(table: Table, option: str, *, labelled: bool) -> list
 
 def _infer_label_columns(table: Table, remaining_columns: list[str], listing: Listing) -> list[str]:
     labelled = listing.labelled
-    candidates = table.find_columns(*_LABEL_HEADERS) or table.find_columns(*_LIKELY_LABEL_HEADERS)
+    candidates = table.find_columns(*LABEL_HEADERS) or table.find_columns(*_LIKELY_LABEL_HEADERS)
     if not labelled and candidates:
-        candidates = table.find_columns(*_LABEL_HEADERS, *_LIKELY_LABEL_HEADERS)
+        candidates = table.find_columns(*LABEL_HEADERS, *_LIKELY_LABEL_HEADERS)
         return candidates if len(candidates) == 1 else []
     if label := _get_single_column(table, candidates, "labels", "Name one with --label-column."):
         return [label]

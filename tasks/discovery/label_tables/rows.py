@@ -101,7 +101,7 @@ def _compile_conditions(table: Table, listing: Listing) -> Callable[[Row], bool]
     """Return the predicate of --where. Values of one column are alternatives, and all columns must match."""
     allowed = defaultdict(set)
     forbidden = set()
-    for condition in listing.layout.where or listing.inherited.where:
+    for condition in listing.layout.where or listing.training.where:
         if condition == "none":
             continue
         if not (match := re.fullmatch(r"(.+?)(!?)=(.*)", normalize_unicode(condition))):
@@ -163,8 +163,9 @@ def parse_rows(
                 skipped[location] = EXCLUDED_REASON
             for sample in samples:
                 if pattern and not (label := get_first_capture(pattern.search(sample.id))) and labelled:
-                    skipped[location] = "does not match --labels"
-                    continue
+                    raise InputError(
+                        f"--labels '{pattern.pattern}' is no column and does not match {sample.id}."
+                    )
                 channels = tuple(columns.paths) if len(columns.paths) == len(sample.files) > 1 else ()
                 sample = replace(sample, label=label, fold=fold, split=split, channels=channels, cells=row)
                 first_line, first = rows_by_id.setdefault(sample.id, (line, sample))

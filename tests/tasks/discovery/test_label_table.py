@@ -297,3 +297,9 @@ def test_rows_of_excluded_files_are_skipped(root):
     dataset = load_data(write_table(root, EQUIVALENT_TABLES["no padding"]), exclude="130.*")
     assert sorted(dataset.ids) == FILES[:2]
     assert dataset.skipped[f"{root / 'labels.csv'}, line 4"] == "matches --exclude"
+
+
+def test_rows_without_a_label_are_skipped_and_counted(root):
+    dataset = load_data(write_table(root, CLEAN_TABLE + "missing.bmp,\n"))
+    assert get_sorted_samples(dataset) == EXPECTED
+    assert dataset.skipped == {f"{root / 'labels.csv'}, line 5": "no label"}

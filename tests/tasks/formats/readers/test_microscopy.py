@@ -1,4 +1,5 @@
 import struct
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -60,6 +61,15 @@ def write_lif(path, values, series_count=1):
 def test_ome_zarr_is_read_at_full_resolution(tmp_path, zarr_format):
     path = write_ome_zarr(tmp_path / "a.ome.zarr", FRAMES, zarr_format)
     np.testing.assert_array_equal(decode_stack([path]).pixels, FRAMES, strict=True)
+
+
+def test_nd2_colors_are_stored_as_blue_green_red(tmp_path):
+    (tmp_path / "a.nd2").write_bytes(b"\xda\xce\xbe\n")
+    with patch("tasks.formats.readers.nd2.ND2File") as file_type:
+        file = file_type.return_value.__enter__.return_value
+        file.configure_mock(sizes={"Y": 2, "X": 4, "S": 3}, is_legacy=False)
+        file.asarray.return_value = np.tile(np.uint8([10, 20, 200]), (2, 4, 1))
+        assert decode_stack([tmp_path / "a.nd2"]).pixels[:, 0, 0].tolist() == [200, 20, 10]
 
 
 def test_zarr_directory_is_one_sample_in_classes_tables_and_prediction(tmp_path):
