@@ -1,9 +1,11 @@
-"""The two scripts that a user would write instead of a search. Each writes OUT/test.csv.
+"""The scripts that a user would write instead of a search. Each writes OUT/test.csv.
 
-    python -m benchmarks.suite_baselines probe|resnet TRAIN TEST OUT [--bands R G B]
+    python -m benchmarks.suite_baselines probe|resnet|statistics TRAIN TEST OUT [--bands R G B]
 
 `probe` is frozen DINOv2-S at 224 px with standardized, balanced logistic regression (alpha = 10).
 `resnet` fine-tunes ResNet-18 at 128 px for five epochs, with flips and a one-cycle schedule.
+`statistics` is extra trees on the quantiles, deviations and normalized differences of all bands, in the frame
+and in two central crops.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import tifffile
 import timm
 import torch
 from PIL import Image
+from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -22,9 +25,11 @@ from torchvision.transforms.v2.functional import normalize
 
 BATCH_SIZE = 32
 RESNET_EPOCHS = 5
+CROP_FRACTIONS = 1, 1 / 2, 1 / 8
+QUANTILES = 0.05, 0.25, 0.5, 0.75, 0.95
 
 
-def read_bands(path, bands):
+def read_bands(path, bands=slice(None)):
     values = tifffile.imread(path)
     return np.moveaxis(values, np.argmin(values.shape), -1)[..., bands]
 
@@ -79,7 +84,31 @@ def predict_with_resnet(train_images, labels, test_images):
     return compute_outputs(model, test_images).argmax(1)
 
 
-BASELINES = {"probe": (predict_with_probe, 224), "resnet": (predict_with_resnet, 128)}
+def compute_statistics(path):
+    is_stack = path.suffix.lower() in (".tif", ".tiff")
+    image = np.asarray(read_bands(path) if is_stack else Image.open(path).convert("RGB"), np.float32)
+    height, width, band_count = image.shape
+    first, second = np.triu_indices(band_count, 1)
+    statistics = []
+    for fraction in CROP_FRACTIONS:
+        top, left = (int(side * (1 - fraction) / 2) for side in (height, width))
+        pixels = image[top : height - top, left : width - left].reshape(-1, band_count)
+        mean = pixels.mean(0)
+        differences = (mean[first] - mean[second]) / (abs(mean[first]) + abs(mean[second]) + 1e-9)
+        statistics += [*np.quantile(pixels, QUANTILES, axis=0), pixels.std(0), differences]
+    return np.concatenate(statistics)
+
+
+def predict_with_trees(train_statistics, labels, test_statistics):
+    model = ExtraTreesClassifier(500, class_weight="balanced", n_jobs=-1, random_state=0)
+    return model.fit(train_statistics, labels).predict(test_statistics)
+
+
+BASELINES = {
+    "probe": (predict_with_probe, 224),
+    "resnet": (predict_with_resnet, 128),
+    "statistics": (predict_with_trees, None),
+}
 
 
 def main():
@@ -97,10 +126,11 @@ def main():
     bands = arguments.bands
     white_level = bands and np.quantile([read_bands(path, bands) for path in train_paths], 0.995)
     classes, labels = np.unique([path.parent.name for path in train_paths], return_inverse=True)
-    train_images, test_images = (
-        load_images(paths, size, bands, white_level) for paths in (train_paths, test_paths)
+    train_inputs, test_inputs = (
+        load_images(paths, size, bands, white_level) if size else list(map(compute_statistics, paths))
+        for paths in (train_paths, test_paths)
     )
-    predictions = classes[predict(train_images, labels, test_images)]
+    predictions = classes[predict(train_inputs, labels, test_inputs)]
     ids = [path.relative_to(arguments.test).as_posix() for path in test_paths]
     arguments.out.mkdir(parents=True, exist_ok=True)
     with (arguments.out / "test.csv").open("w", newline="") as file:

@@ -14,7 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tasks.backbone_names import SHORT_NAMES, get_timm_name
+from tasks.backbone_names import SHORT_NAMES, STATISTICS_BACKBONE, get_timm_name
 from tasks.hub_architecture import HUB_PREFIX, fetch_hub_file, read_hub_architecture
 from tasks.runtime.errors import InputError
 
@@ -26,7 +26,7 @@ CUSTOM_BACKBONES: dict[str, Callable[[], nn.Module]] = {}  # From `tasks.plugins
 
 def has_stages(backbone: str) -> bool:
     """Return whether stages can be dropped or pooled, which needs a timm model."""
-    return backbone not in (*TORCHVISION_BACKBONES, *CUSTOM_BACKBONES)
+    return backbone not in (*TORCHVISION_BACKBONES, STATISTICS_BACKBONE, *CUSTOM_BACKBONES)
 
 
 @cache
@@ -35,7 +35,7 @@ def _list_timm_names() -> frozenset[str]:
 
 
 def _list_short_names() -> list[str]:
-    return [*SHORT_NAMES, *TORCHVISION_BACKBONES, *CUSTOM_BACKBONES]
+    return [*SHORT_NAMES, *TORCHVISION_BACKBONES, STATISTICS_BACKBONE, *CUSTOM_BACKBONES]
 
 
 def is_known_backbone(backbone: str) -> bool:
@@ -84,6 +84,8 @@ def read_weights(path: Path) -> Weights:
             f"{path} has no tensors at its top level or under 'state_dict' or 'model'; "
             f"its keys are {list(state)[:5]}. Save model.state_dict() instead."
         )
+    if "visual.class_embedding" in tensors:  # Of a CLIP model, timm reads only the image encoder.
+        tensors = {name: tensor for name, tensor in tensors.items() if name.startswith("visual.")}
     weights: Weights = {}
     for name, tensor in tensors.items():
         try:
@@ -106,6 +108,8 @@ def _convert_tensor(tensor: Tensor) -> NDArray[np.generic]:
 
 def download_weights(backbone: str) -> Weights:
     """Return the pretrained weights of `backbone` from the cache, downloading them if necessary."""
+    if backbone == STATISTICS_BACKBONE:
+        return {}
     if backbone in CUSTOM_BACKBONES:
         return _create_custom_weights(backbone)
     try:
@@ -168,4 +172,6 @@ def _download_hub_file(backbone: str) -> Path:
     config = timm.models.get_pretrained_cfg(get_timm_name(backbone))
     if config is None or not config.hf_hub_id:
         raise FileNotFoundError("timm names no weights for it on the Hugging Face Hub")
-    return fetch_hub_file(config.hf_hub_id, config.hf_hub_filename or "model.safetensors")
+    # The repositories of OpenAI's CLIP models have safetensors only in OpenCLIP's layout.
+    default_name = "open_clip_model.safetensors" if config.tag == "openai" else "model.safetensors"
+    return fetch_hub_file(config.hf_hub_id, config.hf_hub_filename or default_name)

@@ -29,14 +29,18 @@ from tasks.models.pooling import FeatureBlock, FeatureRole
 
 class FeatureSubset(NamedTuple):
     roles: set[FeatureRole]
-    typical_fraction: float  # Of the features of `pooling = "depths"`, for estimates of time.
+    typical_fraction: float  # Of all features, for estimates of time.
+    is_ranked: bool = False  # Whether a feature is replaced by its rank, which suits skewed distributions.
 
 
 _SUBSETS = {
     "depth_features": FeatureSubset({"final", "depth"}, 0.72),
     "final_features": FeatureSubset({"final"}, 0.12),
     "outlier_features": FeatureSubset({"outlier"}, 0.28),
+    "rank_features": FeatureSubset({"final", "depth"}, 1, is_ranked=True),
 }
+_RANK_INTERVAL_COUNT = 16
+_MAX_RANK_SAMPLE_COUNT = 4096
 
 
 class KernelHead(NamedTuple):
@@ -46,6 +50,7 @@ class KernelHead(NamedTuple):
 
 
 KERNEL_HEADS = {
+    "kernel_rank": KernelHead("rank_features", gamma=0.2, penalty=0.03),
     "kernel_linear": KernelHead("depth_features", gamma=0, penalty=0.2),
     "kernel_rbf": KernelHead("depth_features", gamma=0.2, penalty=0.03),
     "kernel_final": KernelHead("final_features", gamma=0.3, penalty=0.06),
@@ -64,6 +69,8 @@ class KernelHeads(HeadFamily):
         def fit_subset(subset: str) -> None:
             columns, scale = _select_columns(std, blocks, _SUBSETS[subset].roles)
             standardization = {"columns": columns, "mean": mean[columns], "scale": scale}
+            if _SUBSETS[subset].is_ranked:
+                standardization["knots"] = _compute_knots(standardization, features)
             solver = KernelSolver(problem, features, partial(_standardize, standardization))
             for name in names:
                 head = KERNEL_HEADS[name]
@@ -127,4 +134,20 @@ def _select_columns(
 
 
 def _standardize(subset: HeadParameters, features: Tensor) -> Tensor:
-    return features.index_select(1, subset["columns"]).sub_(subset["mean"]).div_(subset["scale"])
+    inputs = features.index_select(1, subset["columns"]).sub_(subset["mean"]).div_(subset["scale"])
+    if "knots" not in subset:
+        return inputs
+    knots = subset["knots"]
+    # The lower bound keeps the rank continuous where knots are equal.
+    widths = (knots[1:] - knots[:-1]).clamp(min=1e-3)
+    ranks = torch.zeros_like(inputs)
+    for index in range(len(widths)):
+        ranks += ((inputs - knots[index]) / widths[index]).clamp(0, 1)
+    return (ranks / len(widths) - 0.5) * 12**0.5  # Uniform values then have unit variance.
+
+
+def _compute_knots(subset: HeadParameters, features: Tensor) -> Tensor:
+    """Return evenly spaced quantiles (knots, columns) of the standardized features."""
+    inputs = _standardize(subset, features[:: -(-len(features) // _MAX_RANK_SAMPLE_COUNT)])
+    positions = torch.linspace(0, len(inputs) - 1, _RANK_INTERVAL_COUNT + 1).round().long()
+    return inputs.sort(0).values[positions]

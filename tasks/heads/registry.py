@@ -20,6 +20,7 @@ from tasks.heads.base import (
 )
 from tasks.heads.closed_form import CLOSED_FORMS, ClosedFormHeads
 from tasks.heads.kernel import KERNEL_HEADS, KernelHeads
+from tasks.heads.trees import ExtraTrees
 from tasks.models.network import Network
 from tasks.runtime.errors import InputError
 
@@ -67,6 +68,7 @@ class CustomHead(HeadFamily):
 HEADS: dict[str, HeadFamily] = {
     "linear": LinearHead(),
     **dict.fromkeys([*CLOSED_FORMS, "vote"], ClosedFormHeads()),
+    "extra_trees": ExtraTrees(),
     **dict.fromkeys(KERNEL_HEADS, KernelHeads()),
 }
 BUILTIN_HEADS = tuple(HEADS)

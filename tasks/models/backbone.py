@@ -11,10 +11,11 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import Eva, VisionTransformer, adapt_input_conv
 from torch import Tensor, nn
 
-from tasks.backbone_names import get_timm_name
+from tasks.backbone_names import STATISTICS_BACKBONE, get_timm_name
 from tasks.hub_architecture import get_creation_options
 from tasks.models.cpu_convolution import replace_convolutions
 from tasks.models.pooling import FeatureRole, pool_depths, select_stages
+from tasks.models.statistics import BandStatistics
 from tasks.models.weight_init import SkipWeightInit
 from tasks.pretrained import CUSTOM_BACKBONES, Weights, has_stages
 from tasks.recipe import Architecture, Recipe
@@ -44,12 +45,15 @@ class Backbone(nn.Module):
         self.pooling = recipe.pooling
         self.stages: list[int] = []  # Those that are pooled; empty for the model's own pooling.
         self.model: Any
-        if not has_stages(backbone):
-            if recipe.drop_stages or recipe.pooling != "own":
-                raise ValueError(
-                    f"drop_stages={recipe.drop_stages} and pooling={recipe.pooling!r} need a timm backbone. "
-                    f"For {backbone}, set drop_stages=0 and pooling='own'."
-                )
+        if not has_stages(backbone) and (recipe.drop_stages or recipe.pooling != "own"):
+            raise ValueError(
+                f"drop_stages={recipe.drop_stages} and pooling={recipe.pooling!r} need a timm backbone. "
+                f"For {backbone}, set drop_stages=0 and pooling='own'."
+            )
+        if backbone == STATISTICS_BACKBONE:
+            self.model = BandStatistics()
+            mean, std = (0.0,) * 3, (1 / 255,) * 3  # The values stay in 0..255.
+        elif not has_stages(backbone):
             create_model = _create_custom_model if backbone in CUSTOM_BACKBONES else _create_torchvision_model
             self.model = create_model(backbone, state)
             _adapt_first_convolution(self.model, channel_count)

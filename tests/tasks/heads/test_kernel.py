@@ -19,6 +19,7 @@ BLOCK_COLUMNS = {
     "depth_features": [(0, 3), (8, 20)],
     "final_features": [(8, 20)],
     "outlier_features": [(3, 8)],
+    "rank_features": [(0, 3), (8, 20)],
 }
 
 
@@ -77,6 +78,11 @@ def compute_expected_kernel(name, features, standardized_rows=slice(None)):
         centered = block - block[standardized_rows].mean(0)
         blocks.append(centered / (std + 0.1 * std.mean()) / np.sqrt(stop - start))
     inputs = np.hstack(blocks) / np.sqrt(len(blocks))
+    if head.subset == "rank_features":
+        levels = np.linspace(0, 1, 17)
+        knots = np.quantile(inputs[standardized_rows], levels, axis=0, method="nearest")
+        ranks = [np.interp(column, points, levels) for column, points in zip(inputs.T, knots.T, strict=True)]
+        inputs = np.transpose(ranks) * np.sqrt(12 / len(ranks))
     return 1 + (rbf_kernel(inputs, gamma=head.gamma) if head.gamma else inputs @ inputs.T)
 
 
