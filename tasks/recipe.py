@@ -57,6 +57,10 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     wobble: float = Field(default=0.0, ge=0, le=180)
     shift: float = Field(default=0.0, ge=0, le=0.5)
 
+    # The view of a frozen backbone: quarter turns, plus 4 for a reflection, and a central magnification.
+    orientation: int = Field(default=0, ge=0, le=7)
+    zoom: float = Field(default=1.0, ge=1, le=16)
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.frozen and (self.neck or "linear" in self.heads):
@@ -66,6 +70,8 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             )
         if self.refit and not self.frozen:
             raise ValueError("refit = true needs frozen = true")
+        if (self.orientation or self.zoom > 1) and not self.frozen:
+            raise ValueError("orientation and zoom need frozen = true")
         if "kernel_outlier" in self.heads and (self.pooling != "depths" or self.neck):
             raise ValueError('the head "kernel_outlier" needs pooling = "depths" and neck = 0')
         return self
@@ -127,7 +133,10 @@ class Candidate(BaseModel, frozen=True, extra="forbid"):
     @property
     def extractor_key(self) -> str:
         """Return a text that, with the colorization and the backbone, determines frozen features."""
-        return self.recipe.model_dump_json(include=set(_EXTRACTOR_FIELDS)) + self.weights + self.code
+        view_fields = self.recipe.model_dump(include={"orientation", "zoom"}, exclude_defaults=True)
+        return (
+            self.recipe.model_dump_json(include={*_EXTRACTOR_FIELDS, *view_fields}) + self.weights + self.code
+        )
 
     @property
     def name(self) -> str:

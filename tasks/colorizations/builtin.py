@@ -4,8 +4,11 @@ Each maps (samples, frames, height, width) to (samples, channels, height, width)
 The first six are those of Nanni et al. (2023).
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import override
 
 import numpy as np
 import torch
@@ -15,6 +18,12 @@ from torch import Tensor
 from tasks.colorizations.frame_order import rotate_frame_order, shuffle_frames, take_frames
 from tasks.colorizations.hsvpp import enhance_contrast, fuse_hues
 from tasks.colorizations.normals import compute_normal_maps, render_relit_view
+from tasks.colorizations.views import (
+    compute_spectral_cosines,
+    normalize_local_contrast,
+    select_bands,
+    separate_stains,
+)
 from tasks.formats.encoding import Encoding
 from tasks.formats.pixels import Pixels
 from tasks.io.spool import concatenate_out_of_core
@@ -95,19 +104,38 @@ class Colorization:
     ordered: bool = True  # Whether the order of the frames matters.
 
 
-COLORIZATIONS = {
-    "percentile": Colorization(colorize_percentile, ordered=False),
-    "gaussian": Colorization(colorize_gaussian, ordered=False),
-    "luma": Colorization(colorize_luma, ordered=False),
-    "means": Colorization(colorize_means, ordered=False),
-    "hsvpp": Colorization(colorize_hsvpp),
-    "grayset": Colorization(show=_select_frame, view_per_frame=True),
-    "hsvpp_shuffled": Colorization(lambda stacks: colorize_hsvpp(shuffle_frames(stacks)), ordered=False),
-    "normals": Colorization(compute_normal_maps, render_relit_view),
-    "triples": Colorization(show=_select_frame_triple, test_views=4),
-    "channels": Colorization(),
-    "rgb": Colorization(),
-}
+class _ColorizationTable(dict[str, Colorization]):
+    """Also has, without listing them, `bands_I` and `bands_I_J_K` for any band numbers from 1."""
+
+    @override
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or bool(re.fullmatch(r"bands(_[1-9]\d*|(_[1-9]\d*){3})", str(name)))
+
+    def __missing__(self, name: str) -> Colorization:
+        if name not in self:
+            raise KeyError(name)
+        return Colorization(partial(select_bands, tuple(int(number) - 1 for number in name.split("_")[1:])))
+
+
+COLORIZATIONS = _ColorizationTable(
+    {
+        "percentile": Colorization(colorize_percentile, ordered=False),
+        "gaussian": Colorization(colorize_gaussian, ordered=False),
+        "luma": Colorization(colorize_luma, ordered=False),
+        "means": Colorization(colorize_means, ordered=False),
+        "hsvpp": Colorization(colorize_hsvpp),
+        "grayset": Colorization(show=_select_frame, view_per_frame=True),
+        "hsvpp_shuffled": Colorization(lambda stacks: colorize_hsvpp(shuffle_frames(stacks)), ordered=False),
+        "normals": Colorization(compute_normal_maps, render_relit_view),
+        "triples": Colorization(show=_select_frame_triple, test_views=4),
+        "channels": Colorization(),
+        "rgb": Colorization(),
+        "local_contrast": Colorization(normalize_local_contrast),
+        "spectral_cosines": Colorization(compute_spectral_cosines),
+        "stain_separation": Colorization(separate_stains),
+    }
+)
+RGB_COLORIZATIONS = "rgb", "stain_separation"  # These need three channels.
 BUILTIN_COLORIZATIONS = tuple(COLORIZATIONS)
 # By the encoding's kind. `percentile` sorts the frames, which would discard the identity of channels.
 DEFAULT_COLORIZATIONS = {"image": "rgb", "lights": "percentile", "channels": "channels"}
@@ -116,9 +144,9 @@ DEFAULT_COLORIZATIONS = {"image": "rgb", "lights": "percentile", "channels": "ch
 def check_colorization(name: str, frame_count: int) -> None:
     if name not in COLORIZATIONS:
         raise InputError(f"Unknown colorization {name!r}. Choose from {', '.join(COLORIZATIONS)}.")
-    if name == "rgb" and frame_count != 3:
+    if name in RGB_COLORIZATIONS and frame_count != 3:
         raise InputError(
-            f"The colorization 'rgb' requires 3 channels, but these samples have {frame_count}. "
+            f"The colorization {name!r} requires 3 channels, but these samples have {frame_count}. "
             "Use 'channels', which accepts any number."
         )
     stacks = torch.linspace(0, 255, 2 * frame_count * 16**2).view(2, frame_count, 16, 16)
@@ -135,7 +163,9 @@ def check_colorization(name: str, frame_count: int) -> None:
 
 def list_single_image_colorizations(frame_count: int) -> list[str]:
     """Return the names of the colorizations that produce a single RGB image from a stack."""
-    excluded = {"grayset", "triples", "channels"} | (set() if frame_count == 3 else {"rgb"})
+    excluded = {"grayset", "triples", "channels"}
+    if frame_count != 3:
+        excluded |= {*RGB_COLORIZATIONS, "local_contrast"}
     return [name for name in BUILTIN_COLORIZATIONS if name not in excluded]
 
 

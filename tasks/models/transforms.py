@@ -4,22 +4,28 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample
+from torch.nn.functional import affine_grid, grid_sample, pad
 
 from tasks.colorizations.builtin import Colorization
 from tasks.recipe import Recipe
 
 
 def get_orientation_matrices(recipe: Recipe) -> Tensor:
-    """Return affine matrices (orientations, 2, 3) from output to input position. Index 0 is the identity."""
-    affine_matrices = []
-    for flip_sign in (1, -1)[: 1 + recipe.mirror]:
-        for rotation_index in range(recipe.turns):
-            angle = 2 * math.pi * rotation_index / recipe.turns
-            cos = round(math.cos(angle))
-            sin = round(math.sin(angle))
-            affine_matrices.append([[flip_sign * cos, -sin, 0], [flip_sign * sin, cos, 0]])
-    return torch.tensor(affine_matrices, dtype=torch.float32)
+    """Return affine matrices (orientations, 2, 3) from output to input position, in the recipe's view."""
+    indices = [
+        4 * is_mirrored + turn
+        for is_mirrored in range(1 + recipe.mirror)
+        for turn in range(0, 4, 4 // recipe.turns)
+    ]
+    view = _create_orientation_matrix(recipe.orientation) / recipe.zoom
+    return pad(torch.stack([view @ _create_orientation_matrix(index) for index in indices]), (0, 1))
+
+
+def _create_orientation_matrix(index: int) -> Tensor:
+    cos = round(math.cos(index * math.pi / 2))
+    sin = round(math.sin(index * math.pi / 2))
+    sign = -1 if index >= 4 else 1
+    return torch.tensor([[sign * cos, -sin], [sign * sin, cos]], dtype=torch.float32)
 
 
 def sample_affine_matrices(recipe: Recipe, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,56 @@
+"""Colorizations that show a backbone another aspect of an image or of a stack of channels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_BLUR_WIDTH = 1 / 12  # The standard deviation of the neighborhood, as a fraction of the side.
+_CONTRAST_GAIN = 48  # Grey levels for one standard deviation.
+# The optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001).
+_STAIN_DENSITIES = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+_STAIN_UNMIXING = torch.linalg.inv(_STAIN_DENSITIES)
+
+
+def select_bands(indices: tuple[int, ...], stacks: Tensor) -> Tensor:
+    """Return three bands as red, green and blue, or one band in grey."""
+    return torch.stack([stacks[:, indices[plane % len(indices)]] for plane in range(3)], 1)
+
+
+def normalize_local_contrast(stacks: Tensor) -> Tensor:
+    """Return each frame's deviation from its neighborhood, relative to the contrast there."""
+    deviations = stacks - _blur(stacks)
+    contrast = _blur(deviations.square()).sqrt()
+    # The frame's mean contrast stops noise in flat regions from being amplified without limit.
+    return _scale_deviations(deviations / (0.5 * (contrast + contrast.mean((2, 3), keepdim=True)) + 0.1))
+
+
+def separate_stains(stacks: Tensor) -> Tensor:
+    """Return the transmitted light of haematoxylin, eosin and DAB, by colour deconvolution."""
+    densities = -((stacks + 1) / 256).log()
+    amounts = torch.einsum("schw,ck->skhw", densities, _STAIN_UNMIXING)
+    return (192 * (-amounts).exp()).clamp(0, 255)
+
+
+def compute_spectral_cosines(stacks: Tensor) -> Tensor:
+    """Return the level, slope and curvature of each pixel's spectrum, standardized in each sample.
+
+    For smooth spectra these approximate the first principal components, and need no fit to the data.
+    """
+    band_count = stacks.shape[1]
+    basis = torch.cos(math.pi / band_count * torch.outer(torch.arange(3), torch.arange(band_count) + 0.5))
+    components = torch.einsum("kn,snhw->skhw", basis / band_count, stacks)
+    deviations = components - components.mean((2, 3), keepdim=True)
+    return _scale_deviations(deviations / (deviations.square().mean((2, 3), keepdim=True).sqrt() + 0.1))
+
+
+def _scale_deviations(deviations: Tensor) -> Tensor:
+    return (128 + _CONTRAST_GAIN * deviations).clamp(0, 255)
+
+
+def _blur(stacks: Tensor) -> Tensor:
+    def build_matrix(length: int) -> Tensor:
+        positions = torch.arange(length) / length
+        return (-((positions[:, None] - positions) / _BLUR_WIDTH).square() / 2).clamp(min=-30).softmax(1)
+
+    return build_matrix(stacks.shape[2]) @ stacks @ build_matrix(stacks.shape[3]).T
