@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.frozen_pools import extract_candidate, fit_pool, load_store, predict_logits
+from benchmarks.frozen_pools import extract_candidate, fit_pool, load_samples, predict_logits
 from ensemble.config import Selection
 from ensemble.scoring.bootstrap import score_with_interval
 from ensemble.scoring.fusion import fuse_logits
@@ -49,10 +49,10 @@ def measure_data(cache_directory, data):
     """Return measurements: (sample counts, splits, estimate or test, score or low or high)."""
     path = cache_directory / data.name / "coverage.json"
     if not path.exists():
-        store = load_store([data / "train", data / "test"])
-        extractions = [extract_candidate(store, *candidate, path.parent) for candidate in CANDIDATES]
+        dataset = load_samples([data / "train", data / "test"])
+        extractions = [extract_candidate(dataset, *candidate, path.parent) for candidate in CANDIDATES]
         results = [
-            [measure_split(store.dataset, extractions, split, count) for split in range(SPLIT_COUNT)]
+            [measure_split(dataset, extractions, split, count) for split in range(SPLIT_COUNT)]
             for count in SAMPLE_COUNTS
         ]
         path.write_text(json.dumps(results))

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,24 +12,28 @@ from benchmarks.suite import GROUP_PATTERNS
 from ensemble.pool.pool import Pool
 from search.config.settings import Settings
 from search.storage.backbone_store import BackboneStore
-from search.storage.feature_cache import FeatureCache
-from search.strategies.frozen_candidates import list_frozen_candidates, list_frozen_shapes
+from search.strategies.frozen_candidates import list_frozen_candidates
 from search.strategies.portfolio import FrozenEntry
-from tasks.colorizations.builtin import DEFAULT_COLORIZATIONS, colorize_dataset
+from tasks.colorizations.builtin import DEFAULT_COLORIZATIONS, colorize_dataset, count_planes
 from tasks.data.dataset import load_dataset
 from tasks.data.folds import assign_folds, encode_values, find_units
 from tasks.discovery.layout import Layout
-from tasks.discovery.scan import compute_median_side, list_samples
+from tasks.discovery.scan import list_samples
+from tasks.features.store import FeatureStore
 from tasks.heads import fit_heads
 from tasks.models.network import Network
 from tasks.recipe import Candidate
+from tasks.runtime.device import as_tensor, map_in_threads
 from tasks.runtime.heartbeat import Heartbeat
 from tasks.runtime.resources import get_core_count
-from tasks.training.features import extract_frozen_features
 from tasks.training.fitting import compute_class_weights, compute_trial_logits, fit_frozen_trials
+from tasks.training.frozen_networks import FrozenNetworks
 from tasks.training.trial import Split
 
 FOLD_COUNT = 3
+CPU = torch.device("cpu")
+BACKBONE_STORE = BackboneStore()
+NETWORKS = FrozenNetworks(CPU)
 
 
 class Extraction(NamedTuple):
@@ -37,7 +42,7 @@ class Extraction(NamedTuple):
     features: torch.Tensor
 
 
-def load_store(directories, max_sample_count=None):
+def load_samples(directories, max_sample_count=None):
     """Return the joined class directories, with their groups. A subsample keeps the class proportions."""
     manifests = [list_samples(directory, Layout(groups="none")) for directory in directories]
     samples = [
@@ -52,8 +57,7 @@ def load_store(directories, max_sample_count=None):
             ]
     rows = order_by_class_fraction(encode_values([sample.label for sample in samples]), seed=0)
     manifest = replace(manifests[0], samples=[samples[row] for row in rows[:max_sample_count]])
-    side = compute_median_side(manifest)
-    return BackboneStore(load_dataset(manifest, list_frozen_shapes(Settings(), side, len(samples))), side)
+    return load_dataset(manifest, [])
 
 
 def order_by_class_fraction(labels, seed):
@@ -66,23 +70,26 @@ def order_by_class_fraction(labels, seed):
     return fractions.argsort(kind="stable")
 
 
-def extract_candidate(store, backbone, size, cache_directory):
+def extract_candidate(dataset, backbone, size, cache_directory, colorization=None, **view):
     """Return the portfolio's candidate of this backbone and size, or None if the images are too small."""
-    dataset = store.dataset
-    store.load_optional_weights(backbone)
-    entry = FrozenEntry(id="", backbone=backbone, sizes=(16, size), max_time_fraction=1)
-    colorization = DEFAULT_COLORIZATIONS[dataset.encoding.kind]
-    candidate, *_ = list_frozen_candidates(entry, colorization, 0, Settings(), store)
+    BACKBONE_STORE.load_optional_weights(backbone)
+    entry = FrozenEntry(id="", backbone=backbone, sizes=(16, size), max_time_fraction=1, **view)
+    colorization = colorization or DEFAULT_COLORIZATIONS[dataset.encoding.kind]
+    candidate, *_ = list_frozen_candidates(
+        entry, colorization, 0, dataset.median_side, Settings(), BACKBONE_STORE
+    )
     if candidate.recipe.input_size != size:
         return None
-    channels = colorize_dataset(colorization, dataset.stacks[candidate.recipe.shape], dataset.encoding)
-    network = Network(candidate, channels.shape[1], len(dataset.classes), store.pretrained[backbone])
-    cache = FeatureCache(cache_directory, dataset)
-    cached = cache.read_features(candidate)
-    features = extract_frozen_features(network, channels, cached, get_core_count(), Heartbeat())
-    if not cached or len(cached.indices) < len(features):
-        cache.write_features(candidate, features.numpy())
-    return Extraction(candidate, network, features)
+    plane_count = count_planes(colorization, dataset.encoding)
+    network = NETWORKS.get_network(candidate, plane_count, BACKBONE_STORE.pretrained[backbone])
+    store = FeatureStore(cache_directory, candidate, dataset.encoding, "")
+    if len(rows := store.find_missing_rows(dataset.digests)):
+        stacks = dataset.read_stacks(candidate.recipe.shape, rows)
+        channels = as_tensor(colorize_dataset(colorization, stacks, dataset.encoding))
+        batches = torch.arange(len(rows)).split(network.get_batch_size(CPU))
+        features = torch.cat(list(map_in_threads(partial(network.extract_features, channels), batches)))
+        store.write_shard([dataset.digests[row] for row in rows], features.numpy())
+    return Extraction(candidate, network, as_tensor(store.read_features(dataset.digests)))
 
 
 def fit_pool(dataset, extractions, rows, seed=0):

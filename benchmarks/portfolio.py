@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.frozen_pools import extract_candidate, fit_pool, load_store
+from benchmarks.frozen_pools import extract_candidate, fit_pool, load_samples
 from ensemble.config import Selection
 from ensemble.scoring.metrics import compute_score
 from ensemble.selection.evaluation import fit_fused_calibration, predict_rows
@@ -64,16 +64,16 @@ def score_plans(cache_directory, data, portfolios):
     path = cache_directory / data.parent.name / "errors.json"
     if path.exists():
         return np.array(json.loads(path.read_text()))
-    store = load_store([data], SAMPLE_COUNT)
+    dataset = load_samples([data], SAMPLE_COUNT)
     extractions = {
         (backbone, size): extraction
         for backbone, sizes in TABLE.items()
         for size in sizes
-        if (extraction := extract_candidate(store, backbone, size, path.parent))
+        if (extraction := extract_candidate(dataset, backbone, size, path.parent))
     }
     sizes = {backbone: [size for name, size in extractions if name == backbone] for backbone in TABLE}
-    rows = np.arange(len(store.dataset.ids))
-    pool = fit_pool(store.dataset, extractions.values(), rows)
+    rows = np.arange(len(dataset.ids))
+    pool = fit_pool(dataset, extractions.values(), rows)
     sample_weights = 1 / np.bincount(pool.labels)[pool.labels]
 
     def compute_errors(names):

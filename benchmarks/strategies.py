@@ -9,9 +9,11 @@ trials and is charged their time, and its ensemble is scored on shells that no t
 import argparse
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import optuna
@@ -19,7 +21,7 @@ import torch
 from scipy.special import softmax
 from scipy.stats import sem
 
-from benchmarks.replay import create_ridge_problem, replay_search
+from benchmarks.replay import SimulatedExecutor, create_ridge_problem, replay_search
 from ensemble.config import Selection
 from ensemble.pool.readers import read_pool
 from ensemble.scoring.fusion import fuse_logits
@@ -27,6 +29,8 @@ from ensemble.scoring.metrics import compute_score
 from ensemble.selection.build import build_ensemble
 from ensemble.selection.selector import select_members
 from search.config.settings import Settings
+from search.strategies.objective import ScreeningObjective
+from search.strategies.proposer import CandidateProposer
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.dataset import load_dataset
 from tasks.data.folds import assign_folds
@@ -39,6 +43,7 @@ from tasks.runtime.cli import raise_gc_threshold
 from tasks.runtime.device import get_default_device
 from tasks.training.runner import TrialRunner
 from tasks.training.trial import Split
+from tests.trials import run_trials
 
 INNER, OUTER, SHAPE = 420, 420, Shape(32, "pad")
 SPACE = {
@@ -55,34 +60,33 @@ SPACE = {
 }
 
 
-def use_ensemble_gain(strategy):
+def use_ensemble_gain(stack):
     """Use the product's objective, from the first candidate after the portfolio."""
-    strategy.proposer.is_adaptive = lambda attempt_count: True
+    stack.enter_context(patch.object(CandidateProposer, "is_adaptive", lambda *_: True))
 
 
-def use_random_points(strategy):
+def use_random_points(stack):
     """Sample at random, and train every candidate on every fold."""
-    use_ensemble_gain(strategy)
-    strategy.proposer.sampler.adaptive_study.sampler = optuna.samplers.RandomSampler(strategy.settings.seed)
-    strategy.objective.compute_gain = lambda *_: 1.0
+    use_ensemble_gain(stack)
+    stack.enter_context(
+        patch("optuna.samplers.TPESampler", lambda seed, **_: optuna.samplers.RandomSampler(seed))
+    )
+    stack.enter_context(patch.object(ScreeningObjective, "compute_gain", lambda *_: 1.0))
 
 
-def use_single_score(strategy):
+def use_single_score(stack):
     """Optimize each candidate's own F1, and prune those below the median after their first fold."""
-    objective = strategy.objective
+    scores = {}
 
-    def compute_gain(candidate, _):
-        scores = {
-            attempt.candidate: compute_score(
-                "f1_macro", softmax(objective.read_logits(attempt.candidate)[0], 1), objective.labels
+    def compute_gain(objective, candidate, pool):
+        for other in filter(objective.is_screened, [*pool, candidate]):
+            scores[other] = compute_score(
+                "f1_macro", softmax(objective.read_logits(other)[0], 1), objective.labels
             )
-            for attempt in strategy.attempts
-            if objective.is_screened(attempt.candidate)
-        }
         return scores[candidate] - np.median(list(scores.values())) + 1e-9
 
-    use_ensemble_gain(strategy)
-    objective.compute_gain = compute_gain
+    use_ensemble_gain(stack)
+    stack.enter_context(patch.object(ScreeningObjective, "compute_gain", compute_gain))
 
 
 def create_shells_problem(directory):
@@ -110,7 +114,7 @@ def create_shells_problem(directory):
         )
         inputs = split, colorize(candidate.colorization), weights(candidate.backbone)
         started = time.thread_time()
-        (logits,) = runner.run_trials(candidate, [fold], *inputs)[0].logits.values()
+        (logits,) = run_trials(runner, candidate, [fold], *inputs)[0].logits.values()
         return logits[:-OUTER], time.thread_time() - started, logits[-OUTER:]
 
     return (
@@ -142,12 +146,13 @@ def compare(directory, seeds):
         rows = []
         for seed in range(seeds):
             run, settings = directory / f"{name}{seed}", Settings(budget="60s", seed=seed, space=SPACE)
-            strategy = replay_search(
-                run, dataset, folds, settings, lambda *trial: train_cached(*trial)[:2], configure
-            )
+            with ExitStack() as stack:
+                configure(stack)
+                executor = SimulatedExecutor(lambda *trial: train_cached(*trial)[:2])
+                replay = replay_search(run, dataset, folds, settings, executor)
             candidates = {
                 member: candidate
-                for candidate in strategy.run_directory.list_complete_candidates()
+                for candidate in replay.run_directory.list_complete_candidates()
                 for member in candidate.members.values()
             }
             members = select_members(read_pool(run), Selection())
@@ -177,12 +182,14 @@ def shuffled(directory, seeds):
     for seed in range(seeds):
         dataset, folds, train = create_ridge_problem(seed)
         settings = Settings(budget="40s", seed=seed, space={"epochs": [2, 2]})
-        strategy = replay_search(directory / f"shuffled{seed}", dataset, folds, settings, train)
+        replay = replay_search(
+            directory / f"shuffled{seed}", dataset, folds, settings, SimulatedExecutor(train)
+        )
         rows.append(
             [
-                len(strategy.attempts),
-                estimate_score(strategy.run_directory.path, strategy.run_directory.record.steered),
-                estimate_score(strategy.run_directory.path),
+                len(replay.attempts),
+                estimate_score(replay.run_directory.path, replay.run_directory.record.steered),
+                estimate_score(replay.run_directory.path),
             ]
         )
     tried, left_out, every = np.transpose(rows)

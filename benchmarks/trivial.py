@@ -3,7 +3,7 @@
 import numpy as np
 
 from search.execution.ray.worker import Worker
-from search.jobs import JobResult, Usage
+from search.jobs import JobResult
 from tasks.models.checkpoint import serialize_checkpoint
 from tasks.training.trial import Trial
 
@@ -14,12 +14,10 @@ class TrivialWorker(Worker):
     def create_runner(self, allocation):
         pass
 
-    def run_job(self, job, _plugins, split, *_):
-        trials = []
-        for fold in job.folds:
-            targets = np.eye(split.class_count)[split.labels[split.folds == fold]]
-            logits = (
-                np.random.default_rng(job.candidate.get_trial_seed(fold)).normal(targets).astype(np.float32)
-            )
-            trials.append(Trial(fold, {"linear": logits}, serialize_checkpoint(job.candidate, {})))
-        return JobResult(trials, Usage(0))
+    def run_job(self, job, inputs, heartbeat):
+        split = inputs["split"]
+        targets = np.eye(split.class_count)[split.labels[split.folds == job.fold]]
+        logits = (
+            np.random.default_rng(job.candidate.get_trial_seed(job.fold)).normal(targets).astype(np.float32)
+        )
+        return JobResult([Trial(job.fold, {"linear": logits}, serialize_checkpoint(job.candidate, {}))])

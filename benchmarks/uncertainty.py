@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.frozen_pools import extract_candidate, fit_pool, load_store, predict_logits
+from benchmarks.frozen_pools import extract_candidate, fit_pool, load_samples, predict_logits
 from ensemble import load
 from ensemble.config import Selection
 from ensemble.scoring.confusion import unpack_confusion
@@ -83,9 +83,8 @@ def measure_run(run, data, others):
 
 def measure_held_out_classes(cache_directory, data):
     """Return the AUROC of `ood_score` and of confidence for test samples of classes that were not trained."""
-    store = load_store([data / "train", data / "test"])
-    dataset = store.dataset
-    extractions = [extract_candidate(store, "dinov2", 112, cache_directory)]
+    dataset = load_samples([data / "train", data / "test"])
+    extractions = [extract_candidate(dataset, "dinov2", 112, cache_directory)]
     embeddings = compute_embeddings(extractions[0].features).numpy()
     labels = np.array([dataset.classes.index(label) for label in dataset.labels])
     is_test = np.array([name.startswith("test/") for name in dataset.ids])

@@ -1,27 +1,61 @@
 """The plain values that pass between strategies, the scheduler and executors."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tasks.features.store import Features
 from tasks.recipe import Candidate
 from tasks.training.trial import Trial
 
 
-@dataclass(frozen=True)
-class Job:
-    """One unit of work: one trial or, for a frozen candidate, the trials of all its folds."""
+class Proposal(NamedTuple):
+    """Trials that a strategy asks for. Only those that the run lacks become jobs."""
 
     candidate: Candidate
     folds: tuple[int, ...]
 
 
-def create_jobs(candidate: Candidate, folds: list[int]) -> list[Job]:
-    if candidate.recipe.frozen and folds:
-        return [Job(candidate, tuple(folds))]
-    return [Job(candidate, (fold,)) for fold in folds]
+class Outcome(NamedTuple):
+    """What a strategy is told when the trials of a proposal are stored, or one has failed."""
+
+    candidate: Candidate
+    seconds: float  # Summed over its jobs.
+    error: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ExtractJob:
+    """Pass one shard of samples through a frozen backbone."""
+
+    kind: ClassVar[str] = "extract"
+    activity: ClassVar[str] = "extracting features with"
+    candidate: Candidate
+    rows: tuple[int, ...] = field(repr=False)
+    is_test: bool = False  # Whether `rows` index the test data.
+
+
+@dataclass(frozen=True, eq=False)
+class FitHeadsJob:
+    """Fit the heads of a frozen candidate on its stored features, once without each of `folds`."""
+
+    kind: ClassVar[str] = "heads"
+    activity: ClassVar[str] = "fitting heads on"
+    candidate: Candidate
+    folds: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FineTuneJob:
+    """Train a network without `fold`, and score that fold."""
+
+    kind: ClassVar[str] = "tune"
+    activity: ClassVar[str] = "fine-tuning"
+    candidate: Candidate
+    fold: int
+    is_trained: bool = False  # The run's previous version has the network, so only new samples are scored.
+
+
+type Job = ExtractJob | FitHeadsJob | FineTuneJob
 
 
 @dataclass(frozen=True)
@@ -41,7 +75,7 @@ class Allocation:
 
 
 class Usage(NamedTuple):
-    seconds: float
+    seconds: float = 0
     training_seconds: float = 0  # Processes on one GPU are time-sliced during these. The rest can overlap.
     gpu_memory: float = 0  # The peak, as a fraction of the GPU's memory.
 
@@ -49,18 +83,19 @@ class Usage(NamedTuple):
 @dataclass(frozen=True)
 class JobRequest:
     job: Job = field(repr=False)
-    inputs: list[Any] = field(repr=False)  # Results of `Executor.share_input`, in `run_job`'s order.
+    inputs: dict[str, Any] = field(repr=False)  # Results of `Executor.share_input`, by parameter name.
     allocation: Allocation
     stall_timeout_seconds: float  # A job that finishes no batch for this long is ended.
 
 
 @dataclass(frozen=True)
 class JobResult:
-    trials: list[Trial] = field(repr=False)
-    usage: Usage
+    trials: list[Trial] = field(default_factory=list, repr=False)
+    usage: Usage = field(default_factory=Usage)
+    features: Features | None = field(default=None, repr=False)  # A shard, or a trial's test features.
     divergence: str | None = None
     eager_reason: str | None = None  # Why a GPU ran without a CUDA graph.
-    features: NDArray[np.float32] | None = field(default=None, repr=False)  # For the feature cache.
+    host: str = "the driver"
 
 
 class JobError(NamedTuple):

@@ -147,5 +147,8 @@ class Candidate(BaseModel, frozen=True, extra="forbid"):
     def members(self) -> dict[HeadName, str]:
         return {head: f"{self.name}-{head}" for head in self.recipe.heads}
 
+    def describe(self) -> str:
+        return f"{self.backbone} ({self.colorization}, {self.recipe.input_size} px)"
+
     def get_trial_seed(self, fold: int) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.name}/{fold}".encode()).digest()[:7])

@@ -2,7 +2,8 @@ import importlib
 import io
 import os
 import subprocess
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,13 +42,31 @@ def write_stripes():
     return write
 
 
+@contextmanager
+def run_jobs_in_driver(executor=None):
+    """Inject an executor into every search, so that none waits for Ray."""
+    from search import pipeline
+    from search.execution.local import LocalExecutor
+
+    injected = partial(pipeline.run_pipeline, executor=executor or LocalExecutor())
+    with patch.object(pipeline, "run_pipeline", injected):
+        yield
+
+
+@pytest.fixture
+def without_ray():
+    with run_jobs_in_driver():
+        yield
+
+
 @pytest.fixture(scope="session")
 def command():
-    """Runs a module as the user does, but in this process, which has paid for its imports."""
+    """Runs a module as the user does, but in this process. Only with `ray` may a search start Ray."""
 
-    def run(module, *arguments):
+    def run(module, *arguments, ray=False, executor=None):
         out, err = io.StringIO(), io.StringIO()
         with (
+            run_jobs_in_driver(executor) if module == "search.run" and not ray else nullcontext(),
             patch("sys.argv", [module, *map(str, arguments)]),
             redirect_stdout(out),
             redirect_stderr(err),

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ import torch
 
 from search import cli
 from search.config.settings import read_settings
-from search.execution.in_process import InProcessExecutor
-from search.execution.scheduler import schedule_jobs
+from search.execution.local import LocalExecutor
+from search.pipeline import run_pipeline
+from search.strategies.budget import Budget
 from tasks import pretrained
 from tasks.colorizations import builtin as colorizations
 from tasks.data.synthetic import render_shells
@@ -21,6 +23,7 @@ from tasks.recipe import Candidate, Recipe
 from tasks.runtime.cli import run_cli
 from tasks.training.runner import TrialRunner
 from tasks.training.trial import Split
+from tests.trials import run_trials
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,13 +44,6 @@ def list_commands(page):
     ]
 
 
-def train_in_process(strategy, recorder):
-    """Replace Ray. A budgeted search ends at its first member."""
-    if not strategy.job_count:
-        strategy.is_past_deadline = strategy.run_directory.list_complete_candidates
-    schedule_jobs(strategy, InProcessExecutor(torch.device("cpu")), recorder, gpus_per_trial=0)
-
-
 def read_reduced_settings(preset, config, flags):
     settings = read_settings(preset, config, flags | {"size": 16, "epochs": 1, "folds": 2})
     changes = {"backbones": ("resnet18",), "seeds": 1, "recipe": settings.recipe | {"drop_stages": 2}}
@@ -57,10 +53,11 @@ def read_reduced_settings(preset, config, flags):
 
 @pytest.fixture
 def docs_directory(tmp_path, monkeypatch, write_stripes):
-    """A working directory with the data that the pages name."""
+    """A working directory with the data that the pages name. A budgeted search ends at its first member."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("search.api.read_settings", read_reduced_settings)
-    monkeypatch.setattr("search.pipeline._train_on_ray", train_in_process)
+    monkeypatch.setattr("search.pipeline.run_pipeline", partial(run_pipeline, executor=LocalExecutor()))
+    monkeypatch.setattr(Budget, "is_past_deadline", lambda budget: budget.has_member and budget.has_member())
     monkeypatch.setattr("search.strategies.default_space.LARGE_BACKBONES", ())
     monkeypatch.setattr("search.strategies.default_space.BACKBONES", ("resnet18",))
     monkeypatch.setattr("search.postprocessing.student.MAX_EPOCHS", 3)
@@ -117,7 +114,7 @@ def test_the_plugin_example_registers_working_parts(restore_plugin_tables, tmp_p
     channels = np.broadcast_to(np.uint8(200 * labels[:, None, None, None]), (8, 3, 16, 16)).copy()
     split = Split(labels, np.arange(8) // 4, 2, np.arange(8))
     runner = TrialRunner(torch.device("cpu"))
-    [trial] = runner.run_trials(candidate, [0], split, channels, pretrained.download_weights("small_cnn"))
+    [trial] = run_trials(runner, candidate, [0], split, channels, pretrained.download_weights("small_cnn"))
     assert trial.logits["centroid"].argmax(axis=1).tolist() == [0, 1, 0, 1]
 
 

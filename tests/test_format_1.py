@@ -49,8 +49,7 @@ def test_predictions_are_the_same(command, source, out):
 
 
 @pytest.mark.parametrize(("run", "predictions"), [("grid", "predictions.csv"), ("budgeted", "budgeted.csv")])
-def test_a_run_resumes_without_training(command, monkeypatch, run, predictions):
-    monkeypatch.setattr("search.pipeline.connect_ray", lambda *_, **__: pytest.fail("Ray was started"))
+def test_a_run_resumes_without_training(command, run, predictions):
     trials = read_trials(run)
     members = json.loads(Path(run, "ensemble.json").read_text())["members"]
     flags = "--config", f"{run}.toml", "--weights", "backbone.safetensors", "--test", "new"

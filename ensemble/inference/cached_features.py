@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ensemble.artifacts.run_record import RunRecord
 from tasks.data.dataset import Dataset
-from tasks.features.store import TEST_VARIANT, FeatureStore
+from tasks.features.store import MAX_TUNED_VALUE_COUNT, FeatureStore, get_test_variant
 from tasks.inference.fold_models import FoldModels, Outputs
 from tasks.runtime.device import as_tensor
-
-_MAX_STORED_VALUES = 2**15  # For each sample and candidate.
 
 
 def compute_cached_outputs(
@@ -28,15 +27,19 @@ def compute_cached_outputs(
     channel_count = models.count_channels(dataset.encoding)
     loaded = models.load_models(channel_count)
     shape = loaded[0].network.get_tta_shape(channel_count)
-    if candidate.recipe.frozen:
-        weights_digest = record.versions.get(candidate.weights_key, "")
-    elif len(loaded) * math.prod(shape) <= _MAX_STORED_VALUES:
-        weights_digest = str(models.compute_network_checksum(channel_count))
-    else:
+    if not candidate.recipe.frozen and math.prod(shape) > MAX_TUNED_VALUE_COUNT:
         return None
-    store = FeatureStore(directory, candidate, dataset.encoding, weights_digest, TEST_VARIANT)
-    if len(rows := store.find_missing_rows(dataset.digests)):
-        features = models.compute_features(models.colorize_dataset(dataset, rows), device)
-        store.write_shard([dataset.digests[row] for row in rows], features.flatten(1, 2).numpy())
-    features = as_tensor(store.read_features(dataset.digests)).view(-1, len(loaded), *shape)
+    weights_digest = record.versions.get(candidate.weights_key, "")
+    stores = [
+        FeatureStore(
+            directory, candidate, dataset.encoding, weights_digest, get_test_variant(candidate, fold)
+        )
+        for fold in record.folds[: len(loaded)]
+    ]
+    rows = np.unique(np.concatenate([store.find_missing_rows(dataset.digests) for store in stores]))
+    if len(rows):
+        new_features = models.compute_features(models.colorize_dataset(dataset, rows), device)
+        for store, values in zip(stores, new_features.unbind(1), strict=True):
+            store.write_shard([dataset.digests[row] for row in rows], values.contiguous().numpy())
+    features = as_tensor(np.stack([store.read_features(dataset.digests) for store in stores], axis=1))
     return models.classify_features(features, channel_count, heads)

@@ -70,7 +70,7 @@ class ResourceAllocator:
 
 def _get_memory_key(job: Job) -> Hashable:
     recipe = job.candidate.recipe
-    return job.candidate.backbone, recipe.size, recipe.batch, recipe.frozen
+    return job.kind, job.candidate.backbone, recipe.input_size, recipe.batch
 
 
 def _get_size(allocation: Allocation) -> tuple[float, float]:

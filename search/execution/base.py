@@ -13,7 +13,7 @@ class JobSource(Protocol):
     """The scheduler as an executor sees it. The executor chooses a unique `job_id` for each request."""
 
     def request_job(self, job_id: str) -> JobRequest | None:
-        """Return None if nothing can start now. If no job is pending either, the work is over."""
+        """Return None if nothing can start now. If no job is pending either, the executor is done."""
 
     def has_pending_jobs(self) -> bool: ...
 
@@ -31,6 +31,8 @@ class JobSource(Protocol):
 
 
 class Executor(Protocol):
+    can_train: bool  # If not, the jobs that train a network wait for another executor.
+
     def list_nodes(self) -> Nodes: ...
 
     def share_input(self, value: object) -> object:

@@ -34,7 +34,6 @@ from tasks.runtime.messages import logger, result_logger
 from tasks.runtime.resources import get_core_count
 from tasks.training.fitting import compute_class_weights, flatten_parameters
 from tasks.training.trainer import Trainer
-from tasks.training.trial import Split
 
 _STUDENT_FOLD = 0  # The student has one model, and a bundle numbers its models as folds.
 
@@ -57,9 +56,7 @@ def distill_ensemble(
             teacher, run_directory.list_complete_candidates(), settings, backbone_store, profiler
         )
         logger.info(f"Distilling into {candidate.name}, for {candidate.recipe.epochs} epochs")
-        weights = _train_student(
-            candidate, pool, teacher, run_directory.split, backbone_store, profiler.device
-        )
+        weights = _train_student(candidate, pool, teacher, run_directory, backbone_store, profiler.device)
         student = _write_student(run_directory, candidate, weights, teacher, profiler)
     if test:
         classifier = Classifier(student_directory, profiler.device)
@@ -84,18 +81,18 @@ def _train_student(
     candidate: Candidate,
     pool: Pool,
     teacher: Ensemble,
-    split: Split,
+    run_directory: RunDirectory,
     backbone_store: BackboneStore,
     device: torch.device,
 ) -> Weights:
     """Return the student's trained weights. `pool` and the dataset have the same row order."""
-    dataset = backbone_store.dataset
+    dataset = run_directory.data.dataset
     recipe = candidate.recipe
     class_count = len(pool.classes)
     logits = pool.use_refit_logits().get_member_logits(member.name for member in teacher.members)
     targets = as_tensor(fuse_logits(teacher.members, logits, teacher.calibration))
     labels = as_tensor(pool.labels).long()
-    stacks = dataset.stacks[recipe.shape]
+    stacks = dataset.read_stacks(recipe.shape)
     channels = move_to_device_if_fits(
         colorize_dataset(candidate.colorization, stacks, dataset.encoding), device
     )
@@ -114,7 +111,7 @@ def _train_student(
         torch.set_num_threads(caller_thread_count)
     rows = torch.arange(min(len(labels), MAX_REFERENCE_COUNT))
     embeddings = compute_embeddings(network.extract_features(channels, rows))
-    reference = create_reference(embeddings, rows, as_tensor(split.units))
+    reference = create_reference(embeddings, rows, as_tensor(run_directory.split.units))
     return convert_to_half(network.state_dict()) | flatten_parameters(reference)
 
 

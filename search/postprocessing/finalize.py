@@ -2,8 +2,15 @@
 
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
-from ensemble.artifacts.paths import ENSEMBLE_FILE, PAPER_FILE, REPORT_FILE, TEST_PREDICTIONS_FILE
+from ensemble.artifacts.paths import (
+    ENSEMBLE_FILE,
+    PAPER_FILE,
+    REPORT_FILE,
+    TEST_PREDICTIONS_FILE,
+    THUMBNAILS_FILE,
+)
 from ensemble.artifacts.schema import carry_over_test_score, read_ensemble, write_ensemble
 from ensemble.artifacts.student_versions import replace_ensemble
 from ensemble.inference.classifier import Classifier
@@ -19,7 +26,7 @@ from search.postprocessing.latency import LatencyProfiler, record_latencies
 from search.postprocessing.selection import select_ensemble
 from search.postprocessing.thumbnails import write_thumbnails
 from search.storage.backbone_store import BackboneStore
-from search.storage.run_directory import RunDirectory
+from search.storage.run_directory import RunDirectory, list_trial_files
 from tasks.data.dataset import Dataset
 from tasks.discovery.scan import Manifest
 from tasks.io.atomic import write_atomic
@@ -38,13 +45,15 @@ def finalize_run(
 ) -> None:
     """Select the ensemble from the completed trials, and write every output that depends on it."""
     ensemble_path = run_directory.path / ENSEMBLE_FILE
+    dataset = run_directory.data.dataset
     use_gpu = settings.gpus_per_trial != 0
-    profiler = LatencyProfiler(backbone_store.dataset, get_default_device(use_gpu))
+    profiler = LatencyProfiler(dataset, get_default_device(use_gpu))
     if settings.max_ms or settings.distill:
         record_latencies(run_directory, profiler)
     pool, ensemble = select_ensemble(run_directory, settings.selection)
-    if ensemble_path.exists() and not test:
-        ensemble = carry_over_test_score(read_ensemble(ensemble_path), ensemble)
+    previous = read_ensemble(ensemble_path) if ensemble_path.exists() else None
+    if previous and not test:
+        ensemble = carry_over_test_score(previous, ensemble)
     replace_ensemble(run_directory.path, ensemble)
     load_classifier = cache(lambda: Classifier(run_directory.path, profiler.device))
     if test:
@@ -57,21 +66,30 @@ def finalize_run(
         write_ensemble(ensemble_path, ensemble)
     print_summary(ensemble, pool, run_directory.record)
     if settings.ensembles or settings.positive or settings.preset:
-        columns = _build_paper_columns(run_directory, settings, backbone_store.median_side)
+        columns = _build_paper_columns(run_directory, settings, dataset.median_side)
         tables = format_paper_tables(pool, columns, settings.ensembles, settings.positive, settings.selection)
         write_atomic(run_directory.path / PAPER_FILE, tag_text(tables, "paper"))
         result_logger.info(f"The tables are in {run_directory.store.location}/{PAPER_FILE}")
-    try:
-        pictures = render_large_pictures(load_classifier(), manifest, pool)
-    except InputError as error:
-        logger.info(f"Note: The report has no heat maps. {error}")
-        pictures = []
-    write_thumbnails(run_directory.path, backbone_store.dataset, pool, ensemble, pictures)
+    if not (previous and previous.is_equivalent(ensemble) and _has_current_pictures(run_directory.path)):
+        try:
+            pictures = render_large_pictures(load_classifier(), manifest, pool)
+        except InputError as error:
+            logger.info(f"Note: The report has no heat maps. {error}")
+            pictures = []
+        write_thumbnails(run_directory.path, dataset, pool, ensemble, pictures)
     write_report(run_directory.path, pool, ensemble)
     result_logger.info(f"The report is in {run_directory.store.location}/{REPORT_FILE}")
     if settings.distill:
         run_directory.store.sync_changes()  # Persist the ensemble in case distillation fails.
         distill_ensemble(run_directory, pool, ensemble, settings, backbone_store, profiler, test)
+
+
+def _has_current_pictures(directory: Path) -> bool:
+    """Return whether the report's pictures were drawn after the last trial was stored."""
+    path = directory / THUMBNAILS_FILE
+    return path.exists() and all(
+        file.stat().st_mtime_ns < path.stat().st_mtime_ns for file in list_trial_files(directory)
+    )
 
 
 def _build_paper_columns(

@@ -10,12 +10,12 @@ from ensemble.artifacts.paths import ENSEMBLE_FILE
 from ensemble.artifacts.schema import write_ensemble
 from ensemble.artifacts.student_versions import archive_student, remove_test_predictions
 from ensemble.config import Selection
-from ensemble.report.console import METRIC_NAMES
+from ensemble.scoring.metrics import METRICS
 from search.postprocessing.selection import select_ensemble
 from search.storage.run_directory import RunDirectory
 
 START_DELAY_SECONDS = 1.0  # After the last job, the final selection makes this one redundant.
-BACKOFF_FACTOR = 9  # Selecting from a large pool takes at most a tenth of a core.
+BACKOFF_FACTOR = 19  # Selecting from a large pool takes at most a twentieth of a core.
 
 
 class InterimSelector:
@@ -58,6 +58,6 @@ class InterimSelector:
         pool, ensemble = select_ensemble(self._run_directory, self._selection)
         write_ensemble(self._run_directory.path / ENSEMBLE_FILE, ensemble)
         seconds = time.monotonic() - started_at
-        score = f"{METRIC_NAMES[ensemble.metric]} {ensemble.estimate.score:.3f}"
+        score = f"{METRICS[ensemble.metric].title} {ensemble.estimate.score:.3f}"
         self._on_selection(f"{score} from {len(ensemble.members)} of {len(pool.members)} members", seconds)
         self._closed.wait(BACKOFF_FACTOR * seconds)

@@ -33,8 +33,14 @@ def render_large_pictures(classifier: Classifier, manifest: Manifest, pool: Pool
         *typical_classes.items(),
         *((error.sample, error.prediction) for error in errors[:EXPLAINED_ERROR_COUNT]),
     ]
-    # Only one candidate is explained, to limit the time.
-    name = max(classifier.models, key=classifier.candidate_weights.__getitem__)
+    # To limit the time, only one candidate is explained: a frozen one if there is any.
+    name = max(
+        classifier.models,
+        key=lambda name: (
+            classifier.models[name].candidate.recipe.frozen,
+            classifier.candidate_weights[name],
+        ),
+    )
     samples_by_id = {sample.id: sample for sample in manifest.samples}
 
     def load_samples(ids: list[str], shape: Shape) -> Dataset:

@@ -13,7 +13,6 @@ from ensemble.artifacts.schema import Timing
 from search.storage.run_directory import RunDirectory
 from tasks.colorizations.builtin import COLORIZATIONS, colorize_dataset
 from tasks.data.dataset import Dataset
-from tasks.data.resize import resize_stack
 from tasks.inference.fold_models import FoldModels
 from tasks.io.atomic import write_atomic
 from tasks.models.checkpoint import get_trial_weights_path, serialize_checkpoint
@@ -60,14 +59,14 @@ class LatencyProfiler:
         return candidate.backbone, layers, render, self._colorize_sample(candidate).shape
 
     def _colorize_sample(self, candidate: Candidate) -> NDArray[np.generic]:
-        """Return one colorized sample. It is resized, since an earlier command may have used other sizes."""
-        stack = resize_stack(next(iter(self.dataset.stacks.values()))[0], candidate.recipe.shape)
-        return colorize_dataset(candidate.colorization, stack[None], self.dataset.encoding)
+        stacks = self.dataset.read_stacks(candidate.recipe.shape, np.arange(1))
+        return colorize_dataset(candidate.colorization, stacks, self.dataset.encoding)
 
     def _measure_pass_ms(self, candidate: Candidate) -> float:
         sample = self._colorize_sample(candidate)
         is_cpu = self.device.type == "cpu"
         models = _create_dummy_models(candidate, sample.shape[1], len(self.dataset.classes))
+        models.load_models(sample.shape[1])[0].network.to(self.device)  # So that no transfer is timed.
         # Prediction runs one batch on each core. CPU time excludes the time used by other processes.
         clock = time.process_time if is_cpu else time.perf_counter
         thread_count = get_core_count() if is_cpu else 1

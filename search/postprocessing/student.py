@@ -9,9 +9,11 @@ from search.config.settings import Settings
 from search.postprocessing.latency import LatencyProfiler
 from search.storage.backbone_store import BackboneStore
 from search.strategies.cost_model import TRAINING_PASSES
-from search.strategies.default_space import resolve_search_space
+from search.strategies.default_space import resolve_search_space, resolve_sizes
 from search.strategies.portfolio import BATCH_SIZE
 from tasks.colorizations.builtin import COLORIZATIONS
+from tasks.data.dataset import Dataset
+from tasks.data.resize import Shape
 from tasks.recipe import Candidate, Recipe
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
@@ -41,7 +43,7 @@ def design_student(
         weights[candidates_by_name[get_candidate_name(member.name)]] += member.weight
     members = sorted(weights, key=lambda candidate: -weights[candidate])
 
-    dataset = backbone_store.dataset
+    dataset = profiler.dataset
     colorizations = [member.colorization for member in members]
     if dataset.encoding.kind == "channels" and "channels" in colorizations:
         colorization = "channels"  # Any other may discard information that this member uses.
@@ -53,10 +55,14 @@ def design_student(
     epochs = min(max(math.ceil(_TARGET_STEP_COUNT * BATCH_SIZE / view_count), MIN_EPOCHS), MAX_EPOCHS)
     # With an output for each orientation, no rotation or reflection can erase a class.
     recipe = Recipe(epochs=epochs, batch=BATCH_SIZE, pose_aware=True, test_poses=False)
-    recipe = recipe.model_copy(update=_choose_augmentation(members, settings, backbone_store))
+    recipe = recipe.model_copy(update=_choose_augmentation(members, settings, dataset))
     backbone, drop_stage_choices = _choose_backbone(trained_candidates, backbone_store, profiler)
     max_size = max(member.recipe.size for member in members)
-    shapes = [shape for shape in sorted(dataset.stacks) if shape.size <= max_size] or [min(dataset.stacks)]
+    shapes = {member.recipe.shape for member in members}
+    if not settings.is_grid:
+        shapes |= {
+            Shape(size, "pad") for size in resolve_sizes(settings, dataset.median_side) if size <= max_size
+        }
     student, *larger_students = (
         backbone_store.create_candidate(
             colorization,
@@ -64,7 +70,7 @@ def design_student(
             recipe.model_copy(update=shape._asdict() | {"drop_stages": drop_stages}),
             settings.seed,
         )
-        for shape, drop_stages in product(shapes, drop_stage_choices)
+        for shape, drop_stages in product(sorted(shapes), drop_stage_choices)
     )
     max_ms = min(teacher.ms / _MIN_SPEEDUP, _MAX_TRAINING_MS / (TRAINING_PASSES * epochs * len(dataset.ids)))
     for candidate in larger_students:
@@ -78,18 +84,14 @@ def _has_several_views(colorization: str) -> bool:
     return COLORIZATIONS[colorization].view_per_frame or COLORIZATIONS[colorization].test_views > 1
 
 
-def _choose_augmentation(
-    members: list[Candidate], settings: Settings, backbone_store: BackboneStore
-) -> dict[str, object]:
+def _choose_augmentation(members: list[Candidate], settings: Settings, dataset: Dataset) -> dict[str, object]:
     """Return the augmentation of the fine-tuned member with the largest weight.
 
     Frozen members are trained without augmentation, so if all are frozen, use the default for the data.
     """
     if tuned := next((member for member in members if not member.recipe.frozen), None):
         return tuned.recipe.model_dump(include=_INHERITED_RECIPE_FIELDS)
-    return {
-        "turns": resolve_search_space(settings, backbone_store.dataset, backbone_store.median_side).turns[0]
-    }
+    return {"turns": resolve_search_space(settings, dataset).turns[0]}
 
 
 def _choose_backbone(

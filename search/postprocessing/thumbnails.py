@@ -16,11 +16,12 @@ from tasks.colorizations.builtin import (
     BUILTIN_COLORIZATIONS,
     COLORIZATIONS,
     DEFAULT_COLORIZATIONS,
+    RGB_COLORIZATIONS,
     render_first_view,
 )
 from tasks.colorizations.pictures import convert_to_image, encode_image, render_planes
 from tasks.data.dataset import Dataset
-from tasks.data.resize import Shape, resize_stack
+from tasks.data.resize import Shape
 
 _MAX_THUMBNAIL_SIZE = 96  # px
 _MAX_EXAMPLE_SIZE = 224  # px
@@ -72,24 +73,22 @@ def _render_thumbnails(dataset: Dataset, samples: list[str]) -> list[Thumbnail]:
 def _render_examples(dataset: Dataset, sample: str, pool_colorizations: set[str]) -> list[Thumbnail]:
     kind = dataset.encoding.kind
     stack = _get_scaled_stacks(dataset, [sample], _MAX_EXAMPLE_SIZE)
-    applicable = {"rgb"} if kind == "image" else set(BUILTIN_COLORIZATIONS) - {"rgb"}
+    applicable = {"rgb"} if kind == "image" else set(BUILTIN_COLORIZATIONS) - {*RGB_COLORIZATIONS}
     return [
         Thumbnail(
             "example", sample, name, _encode_png(name, render_first_view(name, stack, kind == "lights")[0])
         )
-        for name in COLORIZATIONS
-        if name in applicable | pool_colorizations
+        for name in dict.fromkeys([*COLORIZATIONS, *sorted(pool_colorizations)])
+        if name in COLORIZATIONS and name in applicable | pool_colorizations
     ]
 
 
 def _get_scaled_stacks(dataset: Dataset, samples: list[str], size: int) -> NDArray[np.float32]:
-    """Return (samples, frames, side, side) in 0..255, from the nearest decoded size, at most `size`."""
-    sample_indices = {sample: row for row, sample in enumerate(dataset.ids)}
-    decoded = min(dataset.stacks.values(), key=lambda stacks: abs(stacks.shape[-1] - size))
-    stacks = [decoded[sample_indices[sample]] for sample in samples]
-    if decoded.shape[-1] > size:
-        stacks = [resize_stack(stack, Shape(size, "squash")) for stack in stacks]
-    return dataset.encoding.scale_pixels(np.stack(stacks))
+    """Return (samples, frames, side, side) in 0..255, with a side of at most `size`."""
+    rows = np.array(list(map(dataset.ids.index, samples)))
+    return dataset.encoding.scale_pixels(
+        dataset.read_stacks(Shape(min(size, dataset.median_side), "pad"), rows)
+    )
 
 
 def _encode_png(colorization: str, planes: Floats) -> bytes:

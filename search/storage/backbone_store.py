@@ -1,16 +1,18 @@
-"""The dataset and pretrained weights of the trials, loaded and validated before Ray starts."""
+"""The pretrained weights of a run, which stay the same over all its commands."""
 
 import hashlib
-import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from search.clock import Clock
 from search.config.settings import ANY_BACKBONE
-from tasks.data.dataset import Dataset
 from tasks.hub_architecture import HUB_PREFIX, read_hub_architecture
+from tasks.models.checkpoint import get_frozen_weights_path, read_candidate, read_checkpoint
 from tasks.models.network import Network
-from tasks.pretrained import Weights, check_backbone, download_weights, read_weights
+from tasks.plugins import compute_code_digest
+from tasks.pretrained import CUSTOM_BACKBONES, Weights, check_backbone, download_weights, read_weights
 from tasks.recipe import Architecture, Candidate, Recipe
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
@@ -18,11 +20,11 @@ from tasks.runtime.messages import logger
 
 @dataclass
 class BackboneStore:
-    dataset: Dataset
-    median_side: int  # The median length of a sample's longer side, in px.
+    run_path: Path | None = None
+    clock: Clock = field(default_factory=Clock)  # It pauses during a download.
+    versions: dict[str, str] = field(default_factory=dict)  # Digests, by `Candidate.weights_key`.
     pretrained: dict[str, Weights] = field(default_factory=dict)
     weights_digests: dict[str, str] = field(default_factory=dict)  # Of user-supplied weights files.
-    download_seconds: float = 0
     _architectures: dict[str, Architecture] = field(default_factory=dict)
     _unavailable: set[str] = field(default_factory=set)
 
@@ -45,20 +47,52 @@ class BackboneStore:
             )
         for backbone in backbones:
             if backbone not in files:
-                start_time = time.monotonic()
                 try:
-                    self.pretrained[backbone] = download_weights(backbone)
+                    self.pretrained[backbone] = self._load_pinned_weights(backbone)
                     continue
                 except InputError:
                     if ANY_BACKBONE not in files:
                         raise
                     files[backbone] = files.pop(ANY_BACKBONE)
-                finally:
-                    self.download_seconds += time.monotonic() - start_time
             self.pretrained[backbone] = read_weights(files[backbone])
             self.weights_digests[backbone] = hashlib.sha256(files[backbone].read_bytes()).hexdigest()[:12]
         if ANY_BACKBONE in files:
             raise InputError(f"--weights has no backbone name. Use --weights NAME={files[ANY_BACKBONE]}")
+
+    def get_weights(self, candidate: Candidate) -> Weights:
+        """Return the pretrained weights of `candidate`, which may be from an earlier command."""
+        if candidate.weights != self.weights_digests.get(candidate.backbone, ""):
+            if (stored := self._read_stored_weights(candidate)) is None:
+                raise InputError(f"{candidate.name} needs the --weights that it was first trained with.")
+            return stored
+        if candidate.backbone not in self.pretrained:
+            self.load_weights((candidate.backbone,), {})
+        return self.pretrained[candidate.backbone]
+
+    def _read_stored_weights(self, candidate: Candidate) -> Weights | None:
+        if self.run_path:
+            with suppress(InputError):
+                read_candidate(path := get_frozen_weights_path(self.run_path, candidate))
+                return read_checkpoint(path)
+        return None
+
+    def _load_pinned_weights(self, backbone: str) -> Weights:
+        """Return the run's own copy, or else a download with the digest that the run has recorded."""
+        if backbone in CUSTOM_BACKBONES:  # `Candidate.code` identifies these.
+            return download_weights(backbone)
+        candidate = Candidate(colorization="", backbone=backbone, recipe=Recipe(), seed=0)
+        with self.clock.pause():
+            weights = self._read_stored_weights(candidate) or download_weights(backbone)
+        hasher = hashlib.sha256()
+        for name in sorted(weights):
+            hasher.update(weights[name].tobytes())
+        digest = hasher.hexdigest()[:16]
+        if (expected := self.versions.setdefault(candidate.weights_key, digest)) != digest:
+            raise InputError(
+                f"The pretrained weights of {backbone} have the digest {digest}, but this run used "
+                f"{expected}. Restore that version in the download cache, or choose another --out."
+            )
+        return weights
 
     def load_optional_weights(self, backbone: str) -> bool:
         """Return whether the weights are available. A failed download is reported once, as a note."""
@@ -78,6 +112,7 @@ class BackboneStore:
             recipe=recipe,
             seed=seed,
             weights=weights,
+            code=compute_code_digest(colorization, backbone, recipe.heads),
             architecture=self._architectures.get(backbone),
         )
 

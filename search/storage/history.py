@@ -16,7 +16,7 @@ class Attempt(BaseModel):
     portfolio_id: str | None
     is_adaptive: bool  # Whether labels influenced its proposal.
     state: Literal["screening", "accepted", "pruned", "failed"]
-    trial_seconds: float  # Of one job: estimated at first, then measured.
+    trial_seconds: float  # Of one fold: estimated at first, then measured.
     value: float | None = None  # The objective that the sampler was told.
     completed_at: float | None = None  # Seconds into the search.
 
@@ -40,6 +40,9 @@ class Attempt(BaseModel):
 class History(VersionedRecord):
     spent: float = 0  # Seconds of the budget.
     attempts: list[Attempt] = []
+
+    def find_attempt(self, candidate: Candidate) -> Attempt | None:
+        return next((attempt for attempt in reversed(self.attempts) if attempt.candidate == candidate), None)
 
 
 def write_history(path: Path, history: History) -> None:

@@ -19,6 +19,7 @@ from ensemble.artifacts.paths import (
     SAMPLES_FILE,
     STUDENT_DIRECTORY,
     TEST_PREDICTIONS_FILE,
+    TEST_SAMPLES_FILE,
     THUMBNAILS_FILE,
     TIMES_FILE,
     WEIGHTS_DIRECTORY,
@@ -49,6 +50,7 @@ def check_run_outputs(directory: Path, settings: Settings, has_test: bool) -> No
     outputs = dict(_RUN_FILES)
     if has_test:
         outputs[TEST_PREDICTIONS_FILE] = "predictions"
+        outputs[TEST_SAMPLES_FILE] = "test_samples"
     if not settings.is_grid:
         outputs[HISTORY_FILE] = "history"
     if settings.ensembles or settings.positive or settings.preset:

@@ -12,6 +12,7 @@ from search.config.settings import Settings
 from search.storage.backend import Store
 from tasks.data.dataset import Dataset
 from tasks.data.folds import Indices, assign_folds
+from tasks.data.resize import Shape
 from tasks.formats.encoding import Encoding, get_outside_range_mask
 from tasks.grouping.inference import infer_groups, read_groups
 from tasks.grouping.record import Grouping
@@ -126,7 +127,7 @@ def _adopt_scale(dataset: Dataset, matches: list[StoredSample | None], encoding:
     """Return `dataset` with the run's scale, which its networks need. Refuse many samples far outside it."""
     if not (rows := [row for row, match in enumerate(matches) if not match]):
         return replace(dataset, encoding=encoding)
-    is_outside = get_outside_range_mask(encoding, dataset.stacks[max(dataset.stacks)][rows])
+    is_outside = get_outside_range_mask(encoding, dataset.read_stacks(Shape(64, "pad"), np.array(rows)))
     outside_ids = [dataset.ids[row] for row in compress(rows, is_outside)]
     message = (
         f"New samples far outside the run's value range ({len(outside_ids):,}): {format_list(outside_ids)}."

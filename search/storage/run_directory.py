@@ -28,10 +28,9 @@ from ensemble.artifacts.run_record import RunRecord, read_run_record
 from ensemble.pool.builder import REFIT_COLUMN
 from search.config.settings import Settings
 from search.storage.backend import Store
-from search.storage.feature_cache import FeatureCache
 from search.storage.run_data import RunData
 from tasks.data.folds import find_units
-from tasks.data.resize import Shape
+from tasks.features.store import FeatureStore, get_test_variant
 from tasks.io.atomic import write_atomic
 from tasks.io.output_kinds import TRIAL_NAME
 from tasks.io.parquet import read_parquet, write_parquet
@@ -44,7 +43,7 @@ from tasks.models.checkpoint import (
     read_candidate,
     serialize_checkpoint,
 )
-from tasks.plugins import check_registered
+from tasks.plugins import check_registered, compute_code_digest
 from tasks.pretrained import Weights
 from tasks.recipe import Candidate, HeadName
 from tasks.runtime.errors import InputError
@@ -63,15 +62,6 @@ _RECORDED_LIBRARIES = (
 )
 
 
-def read_stored_shapes(path: Path) -> set[Shape]:
-    """Return the input shapes of the networks stored in the run directory `path`."""
-    shapes = set()
-    for file in (path / WEIGHTS_DIRECTORY).glob("*.safetensors"):
-        with suppress(InputError):  # RunDirectory reports a damaged file.
-            shapes.add(read_candidate(file, verify=False).recipe.shape)
-    return shapes
-
-
 def list_trial_files(path: Path) -> list[Path]:
     """Return the logits files in the run directory `path`."""
     files = path.glob(f"{LOGITS_DIRECTORY}/[!.]*.parquet")
@@ -87,26 +77,30 @@ def _get_logits_path(directory: Path, candidate: Candidate, fold: int) -> Path:
     return directory / LOGITS_DIRECTORY / f"{get_trial_stem(candidate.name, fold)}.parquet"
 
 
-def read_trial_logits(
-    directory: Path, candidate: Candidate, fold: int, class_count: int
-) -> NDArray[np.float32]:
-    """Return the logits of one trial: (heads, samples of the fold, classes)."""
-    column = read_parquet(_get_logits_path(directory, candidate, fold), ["logits"])["logits"]
-    values: NDArray[np.float32] = column.combine_chunks().flatten().to_numpy()
-    return values.reshape(len(candidate.members), -1, class_count)
+def renew_candidate(candidate: Candidate) -> Candidate:
+    """Return `candidate` with the current digest of its plug-in code. Format 2 stored none to compare."""
+    if not candidate.code:
+        return candidate
+    code = compute_code_digest(candidate.colorization, candidate.backbone, candidate.recipe.heads)
+    return candidate.model_copy(update={"code": code})
 
 
 class RunDirectory:
-    def __init__(self, store: Store, data: RunData, settings: Settings) -> None:
-        """Start a run, or resume one. With `data.update`, its trials are for `update_run` alone."""
+    def __init__(
+        self, store: Store, data: RunData, settings: Settings, feature_store: Store | None = None
+    ) -> None:
+        """Start a run, or resume one. If it `is_outdated`, its trials are for `update_run` alone.
+
+        An update is built in a directory of its own, with the `feature_store` of the run.
+        """
         dataset = data.dataset
         folds = data.folds
         self.data = data
         path = store.path
         self.store = store
         self.path = path
-        self.log_path = path / LOG_FILE
-        self.feature_cache = FeatureCache(path, dataset)
+        self._feature_store = feature_store or store
+        self.log_path = self._feature_store.path / LOG_FILE
         self.deletion_lock = threading.Lock()  # Hold it to read trial files that must not be deleted.
         self.class_names = tuple(dataset.classes)
         class_indices = {name: index for index, name in enumerate(self.class_names)}
@@ -121,6 +115,7 @@ class RunDirectory:
         self._verified_paths: set[Path] = set()
         self.trials = {file.stem: candidate for file in files if (candidate := self._read_valid_trial(file))}
         self.damaged_paths = [file for file in files if file.stem not in self.trials]
+        stored_versions = previous_record.versions if previous_record else {}
         self.record = RunRecord(
             classes=self.class_names,
             folds=tuple(np.unique(folds).tolist()),
@@ -135,8 +130,24 @@ class RunDirectory:
             grouping=data.grouping,
             data=data.path,
             settings=settings.model_dump(mode="json"),
-            versions={library: version(library) for library in _RECORDED_LIBRARIES},
+            versions=stored_versions | {library: version(library) for library in _RECORDED_LIBRARIES},
         )
+
+    @property
+    def is_outdated(self) -> bool:
+        """Return whether stored trials belong to earlier data or to earlier plug-in code."""
+        candidates = set(self.trials.values())
+        return bool(self.data.update) or set(map(renew_candidate, candidates)) != candidates
+
+    def open_features(self, candidate: Candidate, variant: str = "") -> FeatureStore:
+        weights_digest = self.record.versions.get(candidate.weights_key, "")
+        return FeatureStore(
+            self._feature_store.path, candidate, self.record.encoding, weights_digest, variant
+        )
+
+    def delete_features(self, candidate: Candidate, variant: str) -> None:
+        for path in self.open_features(candidate, variant).list_shards():
+            self._feature_store.delete_file(path)
 
     def require_disk_space(self, required_bytes: int) -> None:
         if required_bytes > (free_bytes := shutil.disk_usage(self.path).free):
@@ -198,7 +209,7 @@ class RunDirectory:
                 self._verified_paths.add(path)
         except DamagedCheckpointError:
             return None
-        check_registered(candidate, logits_path)
+        check_registered(candidate, logits_path, verify_code=False)  # An update renews old code.
         return candidate
 
     def list_missing_folds(self, candidate: Candidate) -> list[int]:
@@ -210,7 +221,10 @@ class RunDirectory:
         return [candidate for candidate, count in counts.items() if count == len(self.record.folds)]
 
     def read_logits(self, candidate: Candidate, fold: int) -> NDArray[np.float32]:
-        return read_trial_logits(self.path, candidate, fold, len(self.class_names))
+        """Return the logits of one trial: (heads, samples of the fold, classes)."""
+        column = read_parquet(_get_logits_path(self.path, candidate, fold), ["logits"])["logits"]
+        values: NDArray[np.float32] = column.combine_chunks().flatten().to_numpy()
+        return values.reshape(len(candidate.members), -1, len(self.class_names))
 
     def delete_trials(self, candidate: Candidate) -> None:
         with self.deletion_lock:
@@ -218,6 +232,8 @@ class RunDirectory:
                 self.trials.pop(get_trial_stem(candidate.name, fold), None)
                 self.store.delete_file(_get_logits_path(self.path, candidate, fold))
                 self.store.delete_file(get_trial_weights_path(self.path, candidate.name, fold))
+                if not candidate.recipe.frozen:
+                    self.delete_features(candidate, get_test_variant(candidate, fold))
 
     def write_trial(self, candidate: Candidate, trial: Trial, pretrained: Weights) -> None:
         """Store a trial. The logits are written last, because they mark it as complete."""

@@ -2,157 +2,188 @@
 
 import math
 import statistics
-import time
 from collections import defaultdict, deque
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
+from ensemble.report.label_errors import EXPLAINED_ERROR_COUNT
+from ensemble.report.matrices import MAX_CLASSES
+from search.jobs import Allocation, ExtractJob, FineTuneJob, FitHeadsJob, Job
 from search.storage.backbone_store import BackboneStore
+from search.strategies.probe import Probe, time_forward_pass
 from tasks.colorizations.builtin import COLORIZATIONS
-from tasks.kernel_heads import estimate_fit_flops
+from tasks.data.dataset import Dataset
+from tasks.heads import estimate_fit_seconds
+from tasks.models.network import BATCH_PIXEL_COUNTS
 from tasks.recipe import Candidate, Recipe
-from tasks.runtime.device import map_in_threads, supports_bfloat16
+from tasks.runtime.device import supports_bfloat16
 from tasks.runtime.resources import get_core_count
 
-# The side in px and the batch size of a probe. Frozen candidates have the larger inputs.
-TUNED_PROBE = 70, 12
-FROZEN_PROBE = 112, 4
-FROZEN_PROBE_SECONDS = 0.4  # The first job may take the whole budget, and a single pass is too noisy.
+MAX_PROBE_THREADS = 4
 TRAINING_PASSES = 3.5  # A training step costs about this many forward passes.
 FULL_PRECISION_FACTOR = 3.0  # The cost of float32 in prediction, where trials use bfloat16.
-HEAD_FLOPS_PER_SECOND = 4e10  # Of one core. Heads are a small part of a job, so they are not probed.
 CPU_OVERHEAD_SECONDS = 0.5  # To build a network and store it.
-GPU_OVERHEAD_SECONDS = 3.0  # The same, and to select kernels and capture a graph.
+GPU_TRAINING_OVERHEAD_SECONDS = 3.0  # The same, and to select kernels and capture a graph.
 GPU_SPEEDUP = 50  # A low guess, for the first jobs only.
+TEST_HEADS_FRACTION = 0.1  # Applying heads to the test data, relative to fitting them.
+MAX_SELECTED_CANDIDATES = 20  # A long search keeps only some of its candidates.
 
-
-class Probe(NamedTuple):
-    seconds_per_pixel: float
-    default_rate: float
-    feature_count: int
+SHARDS_PER_SLOT = 4
+MIN_SHARD_SECONDS = 1.0
+MAX_SHARD_SECONDS = 8.0
+DRIVER_SECONDS_PER_JOB = 0.06  # Twice the time to send a shard and store its features.
+MAX_SHARD_BYTES = 2**26  # Of its pixels.
 
 
 class CostModel:
-    def __init__(self, backbone_store: BackboneStore, fold_count: int, *, on_gpu: bool) -> None:
+    """Durations are wall times of one job with `allocation`. Only the number of test samples enters them."""
+
+    def __init__(
+        self,
+        backbone_store: BackboneStore,
+        dataset: Dataset,
+        fold_count: int,
+        test_sample_count: int = 0,
+        *,
+        on_gpu: bool = False,
+    ) -> None:
         self.fold_count = fold_count
-        self.on_gpu = on_gpu
-        self.thread_count = get_core_count()  # Of one job. Only frozen jobs scale with it.
+        self.allocation = Allocation(1, on_gpu, 1 if on_gpu else get_core_count())  # Until an executor runs.
         self._backbone_store = backbone_store
+        self._dataset = dataset
+        self._sample_count = len(dataset.ids)
+        self._test_sample_count = test_sample_count
         self._probes: dict[tuple[object, ...], Probe] = {}
         # The latest ratios of measured to probed duration, by similarity key.
-        self._corrections: dict[tuple[object, ...], deque[float]] = defaultdict(lambda: deque(maxlen=3))
+        self._corrections: dict[tuple[object, ...], deque[float]] = defaultdict(lambda: deque(maxlen=5))
 
     def get_default_rate(self, backbone: str, drop_stages: int) -> float:
         return self.probe_backbone(backbone, Recipe(drop_stages=drop_stages)).default_rate
 
     def probe_backbone(self, backbone: str, recipe: Recipe) -> Probe:
         """Return the duration of a forward pass on one core, measured once for each architecture."""
-        key = backbone, recipe.drop_stages, recipe.pooling, recipe.frozen
+        key = _get_probe_key(backbone, recipe)
         if key not in self._probes:
-            self._probes[key] = self._time_forward_pass(backbone, recipe)
+            # Cores slow each other down. Once jobs are running, they supply that load.
+            thread_count = 1 if self._corrections else min(get_core_count(), MAX_PROBE_THREADS)
+            self._probes[key] = time_forward_pass(self._backbone_store, backbone, recipe, thread_count)
         return self._probes[key]
 
-    def estimate_job_seconds(self, candidate: Candidate) -> float:
-        """Return the estimated wall time of one job of `candidate`."""
-        network_seconds = self._get_correction(candidate) * self._estimate_network_seconds(candidate)
-        return self._estimate_overhead_seconds(candidate) + network_seconds
+    def estimate_job_seconds(self, job: Job) -> float:
+        return self._get_overhead_seconds(job) + self._get_correction(job) * self._estimate_probed_seconds(
+            job
+        )
 
-    def estimate_prediction_seconds(self, candidate: Candidate, sample_count: int) -> float:
-        """Return the wall time for the driver to classify `sample_count` samples."""
-        if not sample_count:
-            return 0
-        model_count = 1 if candidate.recipe.frozen else self.fold_count
-        pass_count = count_tta_passes(candidate) * model_count * sample_count / self._sample_count
-        if self.on_gpu or supports_bfloat16(torch.device("cpu")):
-            pass_count *= FULL_PRECISION_FACTOR
-        seconds = self._get_correction(candidate) * pass_count * self._estimate_pass_seconds(candidate)
-        return CPU_OVERHEAD_SECONDS + seconds / (1 if self.on_gpu else get_core_count())
+    def estimate_candidate_seconds(self, candidate: Candidate) -> float:
+        """Return the sum over all jobs of `candidate`."""
+        if not candidate.recipe.frozen:
+            return self.fold_count * self.estimate_job_seconds(FineTuneJob(candidate, 0))
+        sample_count = self._sample_count + self._test_sample_count * self._get_precision_factor()
+        extraction_seconds = sample_count * self.estimate_job_seconds(ExtractJob(candidate, (0,)))
+        return (
+            CPU_OVERHEAD_SECONDS + extraction_seconds + self.estimate_job_seconds(FitHeadsJob(candidate, ()))
+        )
 
-    def record_duration(self, candidate: Candidate, seconds: float) -> None:
-        network_seconds = max(seconds - self._estimate_overhead_seconds(candidate), seconds / 2)
-        ratio = network_seconds / self._estimate_network_seconds(candidate)
-        for key in self._get_similarity_keys(candidate):
+    def estimate_final_seconds(self, candidates: Sequence[Candidate]) -> float:
+        """Return the driver's time to load selected candidates, apply their heads and draw heat maps."""
+        candidates = candidates[-MAX_SELECTED_CANDIDATES:]
+        seconds = CPU_OVERHEAD_SECONDS * len(candidates)
+        if not (frozen := [candidate for candidate in candidates if candidate.recipe.frozen]):
+            return seconds
+        if self._test_sample_count:
+            fit_seconds = (self.estimate_job_seconds(FitHeadsJob(candidate, ())) for candidate in frozen)
+            seconds += TEST_HEADS_FRACTION * sum(fit_seconds)
+        # The report explains one frozen candidate. Each heat map takes about as long as two predictions.
+        pass_count = 2 * (min(len(self._dataset.classes), MAX_CLASSES) + EXPLAINED_ERROR_COUNT)
+        pass_seconds = statistics.fmean(
+            self.estimate_job_seconds(ExtractJob(candidate, (0,))) for candidate in frozen
+        )
+        thread_count = 1 if self.allocation.gpus else min(get_core_count(), MAX_PROBE_THREADS)
+        return seconds + pass_count * self._get_precision_factor() * pass_seconds / thread_count
+
+    def choose_shard_size(self, candidate: Candidate, sample_count: int) -> int:
+        """Return a multiple of the batch size, so that batches, and so features, do not depend on it."""
+        recipe = candidate.recipe
+        batch_size = max(
+            1, BATCH_PIXEL_COUNTS["cuda" if self.allocation.gpus else "cpu"] // recipe.input_size**2
+        )
+        if sample_count <= batch_size or candidate.backbone not in self._backbone_store.pretrained:
+            return batch_size
+        slot_count = max(self.allocation.slot_count, 1)
+        sample_seconds = self.estimate_job_seconds(ExtractJob(candidate, (0,)))
+        seconds = min(sample_count * sample_seconds / (SHARDS_PER_SLOT * slot_count), MAX_SHARD_SECONDS)
+        seconds = max(seconds, MIN_SHARD_SECONDS, DRIVER_SECONDS_PER_JOB * slot_count)
+        encoding = self._dataset.encoding
+        max_size = MAX_SHARD_BYTES / (encoding.channels * encoding.bits / 8 * recipe.size**2)
+        return batch_size * max(1, int(min(seconds / sample_seconds, max_size) / batch_size))
+
+    def record_duration(self, job: Job, seconds: float) -> None:
+        if _get_probe_key(job.candidate.backbone, job.candidate.recipe) not in self._probes:
+            return  # Nothing has asked for an estimate, as in a grid.
+        if isinstance(job, ExtractJob) and seconds < MIN_SHARD_SECONDS / 2:
+            return  # The remainder of an extraction is mostly overhead.
+        ratio = max(seconds - self._get_overhead_seconds(job), seconds / 2) / self._estimate_probed_seconds(
+            job
+        )
+        for key in self._get_similarity_keys(job):
             self._corrections[key].append(ratio)
 
-    @property
-    def _sample_count(self) -> int:
-        return len(self._backbone_store.dataset.ids)
+    def _estimate_probed_seconds(self, job: Job) -> float:
+        """Return the duration of a job's computation on one core of the driver."""
+        recipe = job.candidate.recipe
+        probe = self.probe_backbone(job.candidate.backbone, recipe)
+        if isinstance(job, FitHeadsJob):
+            return estimate_fit_seconds(
+                recipe.heads, self._sample_count, probe.feature_count, self.fold_count
+            )
+        colorization = COLORIZATIONS[job.candidate.colorization]
+        tta_count = (recipe.orientation_count if recipe.test_poses else 1) * colorization.test_views
+        if isinstance(job, ExtractJob):
+            pass_count = tta_count * len(job.rows) * (self._get_precision_factor() if job.is_test else 1)
+        else:
+            training_count = TRAINING_PASSES * recipe.epochs * (self.fold_count - 1)
+            pass_count = (training_count + tta_count) * self._sample_count / self.fold_count
+            pass_count += tta_count * self._test_sample_count * self._get_precision_factor()
+        view_count = self._dataset.encoding.channels if colorization.view_per_frame else 1
+        return pass_count * view_count * recipe.input_size**2 * probe.seconds_per_pixel
 
-    def _time_forward_pass(self, backbone: str, recipe: Recipe) -> Probe:
-        size, batch_size = FROZEN_PROBE if recipe.frozen else TUNED_PROBE
-        probe_recipe = Recipe(size=size, drop_stages=recipe.drop_stages, pooling=recipe.pooling, turns=1)
-        candidate = self._backbone_store.create_candidate("rgb", backbone, probe_recipe, 0)
-        (network,) = map_in_threads(lambda _: self._backbone_store.build_network(candidate, 3), [None])
-        images = torch.zeros(batch_size, 3, size, size)
+    def _get_precision_factor(self) -> float:
+        return FULL_PRECISION_FACTOR if self.allocation.gpus or supports_bfloat16(torch.device("cpu")) else 1
 
-        def time_pass() -> float:
-            started_at = time.thread_time()
-            network.extract_features(images, torch.arange(batch_size))
-            return max(time.thread_time() - started_at, 1e-3)
+    def _get_overhead_seconds(self, job: Job) -> float:
+        if isinstance(job, ExtractJob):
+            return 0
+        is_captured = self.allocation.gpus and isinstance(job, FineTuneJob)
+        return GPU_TRAINING_OVERHEAD_SECONDS if is_captured else CPU_OVERHEAD_SECONDS
 
-        def time_passes(_: int) -> list[float]:
-            time_pass()  # Each thread's first pass selects kernels and allocates memory.
-            durations = [time_pass()]
-            while recipe.frozen and sum(durations) < FROZEN_PROBE_SECONDS:
-                durations.append(time_pass())
-            return durations
-
-        # A frozen job occupies every core, and cores slow each other down.
-        thread_count = get_core_count() if recipe.frozen else 1
-        durations = chain(*map_in_threads(time_passes, range(thread_count), thread_count))
-        seconds_per_pixel = statistics.median(durations) / images[:, 0].numel()
-        return Probe(seconds_per_pixel, network.trunk.default_learning_rate, network.linear.in_features)
-
-    def _estimate_pass_seconds(self, candidate: Candidate) -> float:
-        """Return the probed duration of one forward pass over all samples, on one core."""
-        frame_count = self._backbone_store.dataset.encoding.channels
-        view_count = frame_count if COLORIZATIONS[candidate.colorization].view_per_frame else 1
-        pixel_count = view_count * self._sample_count * candidate.recipe.input_size**2
-        return pixel_count * self.probe_backbone(candidate.backbone, candidate.recipe).seconds_per_pixel
-
-    def _estimate_network_seconds(self, candidate: Candidate) -> float:
-        """Return the probed duration of one job's forward and backward passes."""
-        pass_count: float = count_tta_passes(candidate)
-        if not candidate.recipe.frozen:
-            pass_count += TRAINING_PASSES * candidate.recipe.epochs * (self.fold_count - 1)
-            pass_count /= self.fold_count
-        elif not self.on_gpu:
-            pass_count /= self.thread_count
-        return pass_count * self._estimate_pass_seconds(candidate)
-
-    def _estimate_overhead_seconds(self, candidate: Candidate) -> float:
-        seconds = GPU_OVERHEAD_SECONDS if self.on_gpu else CPU_OVERHEAD_SECONDS
-        if not candidate.recipe.frozen:
-            return seconds
-        feature_count = self.probe_backbone(candidate.backbone, candidate.recipe).feature_count
-        fold_flops = estimate_fit_flops(
-            self._sample_count * (self.fold_count - 1) // self.fold_count, feature_count
-        )
-        refit_flops = estimate_fit_flops(self._sample_count, feature_count)
-        flops = max(refit_flops, (refit_flops + self.fold_count * fold_flops) / self.thread_count)
-        return 2 * seconds + flops / HEAD_FLOPS_PER_SECOND
-
-    def _get_correction(self, candidate: Candidate) -> float:
+    def _get_correction(self, job: Job) -> float:
         """Return the ratio of measured to probed duration in the latest, most similar jobs."""
-        prior = 1 / GPU_SPEEDUP if self.on_gpu else 1.0
-        narrowest_key, *wider_keys = self._get_similarity_keys(candidate)
+        on_gpu = self.allocation.gpus and not isinstance(job, FitHeadsJob)
+        prior = 1 / GPU_SPEEDUP if on_gpu else 1.0
+        narrowest_key, *wider_keys = self._get_similarity_keys(job)
         if narrowest_key in self._corrections:
             return statistics.median(self._corrections[narrowest_key])
         if ratios := next(filter(None, map(self._corrections.get, wider_keys)), None):
             # A small job leaves a GPU mostly idle, so it cannot show that a larger one will be slow.
-            return min(statistics.median(ratios), prior if self.on_gpu else math.inf)
+            return min(statistics.median(ratios), prior if on_gpu else math.inf)
         return prior
 
-    def _get_similarity_keys(self, candidate: Candidate) -> list[tuple[object, ...]]:
-        """Return keys from narrow to wide. On a CPU, frozen jobs say little about training."""
+    def _get_similarity_keys(self, job: Job) -> list[tuple[object, ...]]:
+        """Return keys from narrow to wide. A backbone without weights says nothing about the others."""
+        candidate = job.candidate
+        has_weights = bool(self._backbone_store.pretrained.get(candidate.backbone))
         recipe = candidate.recipe
-        traits = self.on_gpu, recipe.frozen, candidate.backbone, recipe.drop_stages, recipe.input_size
-        return [traits[:length] for length in ((5, 4, 3, 2, 1) if self.on_gpu else (4, 3, 2))]
+        traits = (
+            self.allocation.gpus > 0,
+            job.kind,
+            has_weights,
+            candidate.backbone,
+            recipe.drop_stages,
+            recipe.input_size,
+        )
+        return [traits[:length] for length in ((6, 5, 4, 3) if self.allocation.gpus else (5, 4, 3))]
 
 
-def count_tta_passes(candidate: Candidate) -> int:
-    """Return the number of forward passes that test-time augmentation makes for one image."""
-    orientation_count = candidate.recipe.orientation_count if candidate.recipe.test_poses else 1
-    return orientation_count * COLORIZATIONS[candidate.colorization].test_views
+def _get_probe_key(backbone: str, recipe: Recipe) -> tuple[object, ...]:
+    return backbone, recipe.drop_stages, recipe.pooling, recipe.frozen

@@ -47,9 +47,9 @@ def resolve_sizes(settings: Settings, side: int) -> tuple[int, ...]:
     )
 
 
-def resolve_search_space(settings: Settings, dataset: Dataset, side: int) -> Space:
-    stacks = dataset.stacks[min(dataset.stacks)]
-    images = dataset.encoding.scale_pixels(stacks[:500]).mean(1)
+def resolve_search_space(settings: Settings, dataset: Dataset) -> Space:
+    assert dataset.thumbnails is not None
+    images = dataset.encoding.scale_pixels(dataset.thumbnails[:500]).mean(1)
     can_rotate = _measure_orientation_bias(images, np.rot90(images, axes=(1, 2))) < MAX_ORIENTATION_BIAS
     can_mirror = _measure_orientation_bias(images, images[..., ::-1]) < MAX_ORIENTATION_BIAS
     defaults: dict[str, Any] = {
@@ -60,7 +60,7 @@ def resolve_search_space(settings: Settings, dataset: Dataset, side: int) -> Spa
         "wobble": (0.0, 45.0) if can_rotate else (0.0, 10.0),
     }
     resolved = {name: getattr(settings.space, name) or default for name, default in defaults.items()}
-    resolved["sizes"] = resolve_sizes(settings, side)
+    resolved["sizes"] = resolve_sizes(settings, dataset.median_side)
     if fixed := settings.epochs or settings.recipe.get("epochs"):
         resolved["epochs"] = fixed, fixed
     return settings.space.model_copy(update=resolved)

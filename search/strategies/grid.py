@@ -1,124 +1,68 @@
-"""Grid search over colorization × backbone × recipe × seed × fold, which runs only the missing trials."""
+"""The strategy of a fixed list of trials, and the grid of colorization × backbone × recipe × seed."""
 
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Collection, Iterable
 from itertools import product
-from typing import override
 
 from search.config.settings import Settings
-from search.jobs import Job, create_jobs
+from search.jobs import Outcome, Proposal
 from search.storage.backbone_store import BackboneStore
-from search.storage.run_directory import RunDirectory
-from search.strategies.base import SHUTDOWN_SECONDS, Clock, SearchStrategy, Status
+from search.strategies.budget import Capacity
 from tasks.colorizations.builtin import DEFAULT_COLORIZATIONS, check_colorization
-from tasks.data.resize import Shape
+from tasks.data.dataset import Dataset
 from tasks.heads import check_heads
 from tasks.recipe import Candidate
 
+DEFAULT_FOLD_COUNT = 4
 
-class GridSearch(SearchStrategy):
-    default_fold_count = 4
-    queue_length = 1
 
-    def __init__(
-        self,
-        settings: Settings,
-        backbone_store: BackboneStore,
-        run_directory: RunDirectory,
-        clock: Clock,
-        test_sample_count: int = 0,
-    ) -> None:
-        super().__init__(settings, backbone_store, run_directory, clock, test_sample_count)
-        self.candidates = self._list_candidates()
-        folds = list(run_directory.record.folds)
-        self.job_count = sum(len(create_jobs(candidate, folds)) for candidate in self.candidates)
-        self._queue = deque(
-            job
-            for candidate in self.candidates
-            for job in create_jobs(candidate, run_directory.list_missing_folds(candidate))
-        )
-        self._disk_bytes = self._measure_networks()
-        self._completed_trial_count = 0
-        self._trial_count = sum(len(job.folds) for job in self._queue)
-        self._failure_causes: dict[Candidate, str] = {}
+class FixedStrategy:
+    def __init__(self, proposals: Iterable[Proposal]) -> None:
+        self._proposals = iter(proposals)
 
-    def _list_candidates(self) -> list[Candidate]:
-        settings = self.settings
-        encoding = self.backbone_store.dataset.encoding
-        colorizations = settings.colorizations or (DEFAULT_COLORIZATIONS[encoding.kind],)
-        backbones = settings.backbones or ("resnet18",)
-        for name in colorizations:
-            check_colorization(name, encoding.channels)
-        for member_counts in settings.ensembles.values():
-            for name in member_counts:
-                check_colorization(name, 3 if name == "rgb" else encoding.channels)
-        recipes = dict.fromkeys(settings.get_named_recipes(self.backbone_store.median_side).values())
-        check_heads(head for recipe in recipes for head in recipe.heads)
-        self.backbone_store.load_weights(backbones, settings.weights)
-        # The backbone and the recipe vary slowest, so that a worker can reuse its trainer.
-        return [
-            self.backbone_store.create_candidate(colorization, backbone, recipe, seed)
-            for backbone, recipe, colorization, seed in product(
-                backbones,
-                recipes,
-                colorizations,
-                range(settings.seed, settings.seed + settings.seeds),
-            )
-        ]
+    def ask(self, capacity: Capacity) -> Proposal | None:
+        return next(self._proposals, None)
 
-    def _measure_networks(self) -> int:
-        """Return the bytes of all queued weights. Building each network also validates its recipe."""
-        architectures = [(job.candidate.backbone, job.candidate.recipe) for job in self._queue]
-        examples = dict(zip(architectures, (job.candidate for job in self._queue), strict=True))
-        total_bytes = 0
-        for architecture, job_count in Counter(architectures).items():
-            candidate = examples[architecture]
-            network = self.backbone_store.build_network(
-                candidate, self.backbone_store.dataset.encoding.channels
-            )
-            half_precision_bytes = 2 * sum(parameter.numel() for parameter in network.parameters())
-            total_bytes += half_precision_bytes * (1 if candidate.recipe.frozen else job_count)
-        return total_bytes
+    def tell(self, outcome: Outcome) -> None:
+        """Do nothing: no proposal depends on an outcome."""
 
-    @staticmethod
-    @override
-    def list_shapes(settings: Settings, side: int, sample_count: int) -> set[Shape]:
-        return {recipe.shape for recipe in settings.get_named_recipes(side).values()}
 
-    @override
-    def has_work(self, startup_seconds: float = 0) -> bool:
-        return bool(self._queue)
+def list_grid_candidates(
+    settings: Settings, dataset: Dataset, backbone_store: BackboneStore, stored: Collection[Candidate] = ()
+) -> list[Candidate]:
+    """Return the grid, or raise `InputError` for settings that cannot work. The run already has `stored`."""
+    encoding = dataset.encoding
+    colorizations = settings.colorizations or (DEFAULT_COLORIZATIONS[encoding.kind],)
+    backbones = settings.backbones or ("resnet18",)
+    for name in colorizations:
+        check_colorization(name, encoding.channels)
+    for member_counts in settings.ensembles.values():
+        for name in member_counts:
+            check_colorization(name, 3 if name == "rgb" else encoding.channels)
+    recipes = dict.fromkeys(settings.get_named_recipes(dataset.median_side).values())
+    check_heads(head for recipe in recipes for head in recipe.heads)
+    backbone_store.load_weights(backbones, settings.weights)
+    seeds = range(settings.seed, settings.seed + settings.seeds)
+    candidates = []
+    # The backbone and the recipe vary slowest, so that a worker can reuse its trainer.
+    for backbone, recipe, colorization, seed in product(backbones, recipes, colorizations, seeds):
+        candidate = backbone_store.create_candidate(colorization, backbone, recipe, seed)
+        without_code = candidate.model_copy(update={"code": ""})  # As format 2 stored a plug-in's trials.
+        candidates.append(without_code if without_code in stored else candidate)
+    return candidates
 
-    @override
-    def estimate_disk_bytes(self) -> int:
-        return self._disk_bytes
 
-    @override
-    def ask(self) -> Job | None:
-        return self._queue.popleft() if self._queue else None
-
-    @override
-    def tell_completed(self, job: Job, seconds: float) -> None:
-        self._completed_trial_count += len(job.folds)
-
-    @override
-    def tell_failed(self, job: Job, cause: str) -> None:
-        self._failure_causes[job.candidate] = cause
-        self._trial_count -= len(job.folds)
-
-    @override
-    def is_past_deadline(self) -> bool:
-        return self.settings.budget is not None and self.clock() > self.settings.budget - SHUTDOWN_SECONDS
-
-    @override
-    def get_status(self) -> Status:
-        description = f"{self._completed_trial_count} of {self._trial_count} trials"
-        return Status(description, self._completed_trial_count, self._trial_count)
-
-    @override
-    def list_incomplete_work(self) -> list[str]:
-        default_cause = "the run ended first; the same command continues it"
-        return [
-            f"{candidate.name} is missing: {self._failure_causes.get(candidate, default_cause)}"
-            for candidate in self.candidates
-            if self.run_directory.list_missing_folds(candidate)
-        ]
+def estimate_weight_bytes(
+    proposals: Collection[Proposal], backbone_store: BackboneStore, channel_count: int
+) -> int:
+    """Return the size of the weights of `proposals`. Building each network also validates its recipe."""
+    examples = {(candidate.backbone, candidate.recipe): candidate for candidate, _ in proposals}
+    trial_counts = Counter(
+        (candidate.backbone, candidate.recipe) for candidate, folds in proposals for _ in folds
+    )
+    total_bytes = 0
+    for architecture, candidate in examples.items():
+        network = backbone_store.build_network(candidate, channel_count)
+        half_precision_bytes = 2 * sum(parameter.numel() for parameter in network.parameters())
+        total_bytes += half_precision_bytes * (1 if candidate.recipe.frozen else trial_counts[architecture])
+    return total_bytes

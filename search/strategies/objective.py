@@ -10,6 +10,7 @@ from ensemble.arrays import Floats
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.fusion import fuse_logits
+from ensemble.scoring.metrics import METRICS
 from ensemble.selection.selector import select_members
 from search.storage.run_directory import RunDirectory
 from tasks.recipe import Candidate
@@ -48,7 +49,7 @@ def compute_marginal_gain(pool: Pool, logits: Floats, selection: Selection) -> f
     """
     candidate_pool = replace(pool, members=tuple(map(str, range(len(logits)))), logits=logits)
     class_sizes = np.bincount(pool.labels)[pool.labels]
-    weights = class_sizes ** (0.0 if selection.metric in ("accuracy", "log_loss") else -0.5)
+    weights = class_sizes ** (0.0 if METRICS[selection.metric].weights_samples_equally else -0.5)
     rows = np.arange(len(pool.labels))
 
     def compute_error(probabilities: Floats) -> float:

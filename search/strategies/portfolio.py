@@ -32,6 +32,13 @@ class FrozenEntry(_Entry, frozen=True):
     sizes: tuple[int, ...]
     priority_size: int = 0  # Up to this size, the entry may take all the remaining time.
     images: Literal["small", "large", "any"] = "any"
+    orientation: int = 0
+    zoom: float = 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Return whether it shows the data as a simple script would."""
+        return (self.colorization_index, self.orientation, self.zoom) == (0, 0, 1)
 
 
 class TunedEntry(_Entry, frozen=True):

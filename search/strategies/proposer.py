@@ -21,6 +21,7 @@ from search.strategies.portfolio import (
 )
 from search.strategies.sampler import Parameters, ParameterSampler
 from tasks.colorizations.builtin import check_colorization
+from tasks.data.dataset import Dataset
 from tasks.heads import check_heads
 from tasks.pretrained import has_stages
 from tasks.recipe import Candidate, Recipe
@@ -44,6 +45,7 @@ class CandidateProposer:
     def __init__(
         self,
         settings: Settings,
+        dataset: Dataset,
         backbone_store: BackboneStore,
         cost_model: CostModel,
         attempts: Sequence[Attempt],
@@ -52,13 +54,11 @@ class CandidateProposer:
         self._backbone_store = backbone_store
         self._cost_model = cost_model
         self._attempts = attempts
-        dataset = backbone_store.dataset
+        self._median_side = dataset.median_side
         fold_count = cost_model.fold_count
         self._train_sample_count = max(1, len(dataset.ids) * (fold_count - 1) // fold_count)
-        self._space = resolve_search_space(settings, dataset, backbone_store.median_side)
-        self._frozen_entries = list_frozen_entries(
-            self._space, backbone_store.median_side, settings.space.backbones
-        )
+        self._space = resolve_search_space(settings, dataset)
+        self._frozen_entries = list_frozen_entries(self._space, self._median_side, settings.space.backbones)
         for name in self._space.colorizations:
             check_colorization(name, dataset.encoding.channels)
         check_heads(settings.recipe.get("heads", ()))
@@ -122,6 +122,12 @@ class CandidateProposer:
                 )
         return None
 
+    def can_train(self, candidate: Candidate) -> bool:
+        """A candidate of an earlier command may need weights that this command lacks."""
+        store = self._backbone_store
+        has_same_weights = candidate.weights == store.weights_digests.get(candidate.backbone, "")
+        return has_same_weights and store.load_optional_weights(candidate.backbone)
+
     def is_adaptive(self, attempt_count: int) -> bool:
         return attempt_count >= RANDOM_START_COUNT and attempt_count % RANDOM_INTERVAL != 0
 
@@ -153,7 +159,12 @@ class CandidateProposer:
         if not store.load_optional_weights(entry.backbone):
             return []
         return list_frozen_candidates(
-            entry, entry.get_colorization(self._space), self._get_next_seed(), self._settings, store
+            entry,
+            entry.get_colorization(self._space),
+            self._get_next_seed(),
+            self._median_side,
+            self._settings,
+            store,
         )
 
     def _create_attempt(
@@ -165,7 +176,8 @@ class CandidateProposer:
             portfolio_id=portfolio_id,
             is_adaptive=False,
             state="accepted",
-            trial_seconds=self._cost_model.estimate_job_seconds(candidate),
+            trial_seconds=self._cost_model.estimate_candidate_seconds(candidate)
+            / self._cost_model.fold_count,
         )
 
     def _create_tuned_candidate(self, parameters: Parameters, test_poses: bool) -> Candidate:

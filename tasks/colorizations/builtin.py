@@ -187,6 +187,11 @@ def quantize_channels(channels: Tensor, encoding: Encoding) -> Tensor:
     return channels.round().clamp(0, 255).byte() if encoding.bits == 8 else channels.half()
 
 
+def count_planes(name: str, encoding: Encoding) -> int:
+    """Return the number of planes of a colorized sample."""
+    return int(colorize_dataset(name, np.zeros((1, encoding.channels, 16, 16), np.uint8), encoding).shape[1])
+
+
 def colorize_dataset(name: str, stacks: Pixels, encoding: Encoding) -> NDArray[np.generic]:
     """Return the colorized and quantized stacks, which are the input of training and prediction."""
 

@@ -23,7 +23,12 @@ from tasks.runtime.errors import InputError
 type Features = NDArray[np.float32]  # (samples, orientations, views, features)
 
 FEATURES_DIRECTORY = "features"
-TEST_VARIANT = "test"  # Test features are computed in float32, as in prediction.
+MAX_TUNED_VALUE_COUNT = 2**14  # Of one sample and fold model. Larger test features are not stored.
+
+
+def get_test_variant(candidate: Candidate, fold: int | None = None) -> str:
+    """Return the variant of test features, which are computed in float32. A fine-tuned fold has its own."""
+    return "test" if candidate.recipe.frozen else f"test{candidate.name}/{fold}"
 
 
 class FeatureStore:
@@ -50,9 +55,11 @@ class FeatureStore:
         keys = np.frombuffer("".join(digests).encode(), np.uint8).reshape(len(features), -1)
         arrays = {"pixels": keys, "features": features, "weights": self._weights_digest}
         path = self._directory / f"{self._stem}-{secrets.token_hex(4)}-features.safetensors"
-        locations = self._locations
         write_atomic(path, serialize_checkpoint(self._candidate, arrays))
-        locations |= {digest: (path, row) for row, digest in enumerate(digests)}
+        vars(self).pop("_locations", None)
+
+    def list_shards(self) -> list[Path]:
+        return sorted(self._directory.glob(f"{self._stem}*-features.safetensors"))
 
     def read_features(self, digests: Sequence[str]) -> Features:
         """Return one row for each of `digests`. Only one shard at a time is in memory beside the result."""
@@ -74,7 +81,7 @@ class FeatureStore:
     def _locations(self) -> dict[str, tuple[Path, int]]:
         """Return the shard and the row of each pixel digest."""
         locations = {}
-        for path in sorted(self._directory.glob(f"{self._stem}*-features.safetensors")):
+        for path in self.list_shards():
             locations |= {digest: (path, row) for row, digest in enumerate(self._read_digests(path))}
         return locations
 

@@ -1,6 +1,7 @@
-"""Execution of trials. A trial trains one candidate with one fold held out."""
+"""The computations of a worker: extracting features, fitting heads and fine-tuning."""
 
 import gc
+import math
 import time
 from collections.abc import Hashable, Sequence
 
@@ -11,15 +12,15 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from tasks.colorizations.builtin import COLORIZATIONS
+from tasks.features.store import MAX_TUNED_VALUE_COUNT, Features
 from tasks.heads import fit_heads
 from tasks.models.checkpoint import serialize_checkpoint
 from tasks.models.network import Network
 from tasks.models.reference import compute_embeddings, create_reference
 from tasks.pretrained import Weights, convert_to_half
 from tasks.recipe import Candidate
-from tasks.runtime.device import as_tensor, move_to_device_if_fits
+from tasks.runtime.device import as_tensor, gather_rows, move_to_device_if_fits, use_full_precision
 from tasks.runtime.heartbeat import Heartbeat
-from tasks.training.features import CachedFeatures, extract_frozen_features
 from tasks.training.fitting import (
     compute_class_weights,
     compute_trial_logits,
@@ -28,6 +29,7 @@ from tasks.training.fitting import (
     require_finite,
     split_indices,
 )
+from tasks.training.frozen_networks import FrozenNetworks
 from tasks.training.trainer import Trainer
 from tasks.training.trial import Split, Trial
 
@@ -45,53 +47,87 @@ _STEP_INDEPENDENT_FIELDS = {
 
 
 class TrialRunner:
-    """Run trials sequentially, and cache the latest trainer for reuse by a compatible trial."""
+    """Runs one computation at a time, and keeps the latest trainer for a compatible trial."""
 
-    def __init__(self, device: torch.device, thread_count: int = 1) -> None:
+    def __init__(
+        self, device: torch.device, thread_count: int = 1, frozen_networks: FrozenNetworks | None = None
+    ) -> None:
         self.device = device
-        self.thread_count = thread_count  # For the batches and folds of a frozen candidate.
+        self.thread_count = thread_count  # For the folds of a frozen candidate.
         self.trainers: dict[Hashable, Trainer] = {}
-        # These three describe the latest `run_trials` call.
+        self._frozen_networks = frozen_networks or FrozenNetworks(device)
+        # These two describe the latest `train_fold` call.
         self.training_seconds = 0.0
         self.eager_reason: str | None = None  # Why a GPU ran without a CUDA graph.
-        self.new_features: NDArray[np.float32] | None = None  # Frozen features that the cache lacks.
 
-    def run_trials(
+    def extract_features(
+        self,
+        candidate: Candidate,
+        channels: NDArray[np.generic],
+        pretrained: Weights,
+        heartbeat: Heartbeat,
+        *,
+        is_test: bool = False,
+    ) -> Features:
+        """Return the features of a frozen candidate for colorized samples."""
+        network = self._frozen_networks.get_network(candidate, channels.shape[1], pretrained)
+        if is_test:
+            return self._extract_test_features(network, channels, heartbeat)
+        features = network.extract_features(as_tensor(channels), torch.arange(len(channels)), heartbeat).cpu()
+        require_finite(features)
+        return features.numpy()
+
+    def fit_heads(
         self,
         candidate: Candidate,
         folds: Sequence[int],
         split: Split,
-        channels: NDArray[np.generic],
+        features: Features,
+        channel_count: int,
         pretrained: Weights,
-        cached: CachedFeatures | None = None,
-        heartbeat: Heartbeat | None = None,
+        heartbeat: Heartbeat,
     ) -> list[Trial]:
-        """Return one trial for each of `folds`. A frozen candidate's trials share one feature extraction."""
-        heartbeat = heartbeat or Heartbeat()
-        self.training_seconds = 0
-        self.eager_reason = None
-        self.new_features = None
-        if not candidate.recipe.frozen:
-            pixels = move_to_device_if_fits(channels, self.device)
-            trainer = self._get_or_create_trainer(candidate, pixels, split.class_count, pretrained)
-            self.eager_reason = trainer.eager_reason
-            return [self._train_fold(candidate, fold, split, trainer, pixels, heartbeat) for fold in folds]
-        network = Network(candidate, channels.shape[1], split.class_count, pretrained).to(self.device)
-        features = extract_frozen_features(network, channels, cached, self.thread_count, heartbeat)
-        require_finite(features)
-        if not cached or len(cached.indices) < len(channels):
-            self.new_features = features.numpy()
-        return fit_frozen_trials(candidate, folds, split, network, features, self.thread_count, heartbeat)
+        """Return a trial of a frozen candidate for each of `folds`."""
+        network = self._frozen_networks.get_network(candidate, channel_count, pretrained)
+        return fit_frozen_trials(
+            candidate, folds, split, network, as_tensor(features), self.thread_count, heartbeat
+        )
 
-    def _train_fold(
+    def extract_tuned_features(self, channels: NDArray[np.generic], heartbeat: Heartbeat) -> Features | None:
+        """Return test features from the network of the latest `train_fold`, unless they are too large."""
+        [trainer] = self.trainers.values()
+        if math.prod(trainer.network.get_tta_shape(channels.shape[1])) > MAX_TUNED_VALUE_COUNT:
+            return None
+        return self._extract_test_features(trainer.network, channels, heartbeat)
+
+    @use_full_precision()
+    @torch.no_grad()
+    def _extract_test_features(
+        self, network: Network, channels: NDArray[np.generic], heartbeat: Heartbeat
+    ) -> Features:
+        """Compute in float32, so that the test score is that of `predict`."""
+        network.eval()
+        batches = []
+        for rows in torch.arange(len(channels)).split(network.get_batch_size(self.device)):
+            heartbeat.record()
+            batches.append(
+                network.compute_tta_features(gather_rows(as_tensor(channels), rows, self.device)).cpu()
+            )
+        return torch.cat(batches).numpy()
+
+    def train_fold(
         self,
         candidate: Candidate,
         fold: int,
         split: Split,
-        trainer: Trainer,
-        pixels: Tensor,
+        channels: NDArray[np.generic],
+        pretrained: Weights,
         heartbeat: Heartbeat,
     ) -> Trial:
+        """Fine-tune `candidate` on the other folds, and score `fold`."""
+        pixels = move_to_device_if_fits(channels, self.device)
+        trainer = self._get_or_create_trainer(candidate, pixels, split.class_count, pretrained)
+        self.eager_reason = trainer.eager_reason
         network = trainer.network
         labels = as_tensor(split.labels)
         train_indices, validation_indices = split_indices(split, fold)
@@ -108,7 +144,7 @@ class TrialRunner:
             heartbeat,
         )
         weights = convert_to_half(network.state_dict())
-        self.training_seconds += time.monotonic() - start_time
+        self.training_seconds = time.monotonic() - start_time
         # The logits must come from the rounded weights, because those are stored.
         network.load_state_dict({name: as_tensor(array) for name, array in weights.items()})
         parameters = {}
@@ -129,6 +165,7 @@ class TrialRunner:
         key = (
             candidate.backbone,
             candidate.weights,
+            candidate.code,
             step_settings,
             render_view,
             pixels.shape,
@@ -137,6 +174,7 @@ class TrialRunner:
         )
         if key not in self.trainers:
             self.trainers.clear()
+            self._frozen_networks.clear()
             gc.collect()  # The optimizer is in a reference cycle, which keeps its network alive.
             torch.cuda.empty_cache()
             network = Network(candidate, pixels.shape[1], class_count, pretrained)

@@ -51,6 +51,7 @@ def write_run():
     from tasks.pretrained import convert_to_half
     from tasks.recipe import Candidate, Recipe
     from tasks.training.runner import TrialRunner
+    from tests.trials import run_trials
 
     @cache
     def get_initial_weights(backbone):
@@ -80,8 +81,13 @@ def write_run():
             channels = colorize_dataset(
                 candidate.colorization, dataset.stacks[candidate.recipe.shape], dataset.encoding
             )
-            for trial in runner.run_trials(
-                candidate, folds, run_directory.split, channels, get_initial_weights(candidate.backbone)
+            for trial in run_trials(
+                runner,
+                candidate,
+                folds,
+                run_directory.split,
+                channels,
+                get_initial_weights(candidate.backbone),
             ):
                 run_directory.write_trial(candidate, trial, get_initial_weights(candidate.backbone))
         torch.set_num_threads(thread_count)

@@ -12,10 +12,12 @@ from search.storage.backend import lock_run_directory
 
 @pytest.fixture
 def run_rejected(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("search.pipeline.connect_ray", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr(
+        "search.execution.executors.connect_ray", lambda *_, **__: pytest.fail("Ray was started")
+    )
 
     def run_command(*arguments):
-        result = command("search.run", "--out", tmp_path / "run", *arguments)
+        result = command("search.run", "--out", tmp_path / "run", *arguments, ray=True)
         assert (result.returncode, result.stdout) == (2, "")
         return result.stderr
 
@@ -97,8 +99,10 @@ def test_a_test_table_that_resolves_to_training_images_is_rejected(run_rejected,
 
 
 def test_a_gpu_fraction_without_a_gpu_is_rejected(command, stripes, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("search.pipeline.connect_ray", lambda *_, **__: nullcontext())
+    monkeypatch.setattr("search.execution.executors.connect_ray", lambda *_, **__: nullcontext())
     monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 2}}])
-    result = command("search.run", stripes, "--out", tmp_path, "--config", tiny, "--gpus-per-trial", 0.25)
+    result = command(
+        "search.run", stripes, "--out", tmp_path, "--config", tiny, "--gpus-per-trial", 0.25, ray=True
+    )
     assert result.returncode == 2
     assert "no node has one" in result.stderr

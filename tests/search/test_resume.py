@@ -76,7 +76,7 @@ def test_an_interrupted_run_keeps_its_trials_and_leaves_no_process(command, stri
 
     assert len(previous_mtimes) < 16
     for output_directory in run_directory, tmp_path / "uninterrupted":
-        assert command("search.run", *arguments, output_directory).returncode == 0
+        assert command("search.run", *arguments, output_directory, ray=True).returncode == 0
     assert previous_mtimes.items() < read_trial_mtimes().items()
     assert read_logits(run_directory) == read_logits(tmp_path / "uninterrupted")
     resumed, uninterrupted = (

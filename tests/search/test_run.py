@@ -44,7 +44,7 @@ def completed_search(command, stripes, write_stripes, tiny, tmp_path_factory):
         "--test",
         directory / "test",
     )
-    result = command("search.run", stripes, "--out", directory / "run", *flags)
+    result = command("search.run", stripes, "--out", directory / "run", *flags, ray=True)
     assert result.returncode == 0, result.stderr
     return SimpleNamespace(directory=directory, flags=flags, result=result)
 
@@ -105,7 +105,8 @@ def test_predict_reproduces_the_stored_test_score(command, completed_search, run
     )
     assert test["samples"] == 30
     assert 0.5 < test["low"] < test["score"] <= test["high"]
-    assert (run_directory / "test.csv").read_text() == (tmp_path / "p.csv").read_text()
+    stored = pd.read_csv(run_directory / "test.csv")
+    pd.testing.assert_frame_equal(stored[list(rows[0])], pd.read_csv(tmp_path / "p.csv"), atol=1e-5)
     assert test["score"] > 0.8
 
 

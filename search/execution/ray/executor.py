@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import ray
@@ -25,6 +26,8 @@ from tasks.runtime.errors import InputError
 class TuneExecutor:
     """Needs a connection to Ray; see `connect_ray`."""
 
+    can_train = True
+
     def list_nodes(self) -> Nodes:
         return list_live_nodes()
 
@@ -38,7 +41,7 @@ class TuneExecutor:
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
             try:
                 return ray.put(plugins)
-            except TypeError as error:
+            except (TypeError, PicklingError) as error:
                 raise InputError(
                     f"A plug-in uses an object that cannot be sent to a worker: {error.__cause__ or error}"
                 ) from error

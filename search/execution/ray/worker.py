@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -47,17 +48,17 @@ class Worker(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         request: JobRequest = self.config["request"]
-        inputs = ray.get(request.inputs)
+        inputs = dict(zip(request.inputs, ray.get(list(request.inputs.values())), strict=True))
         heartbeat = Heartbeat()
-        future = self.job_thread.submit(self.run_job, request.job, *inputs, heartbeat)
+        future = self.job_thread.submit(self.run_job, request.job, inputs, heartbeat)
         timeout = request.stall_timeout_seconds
         while not wait([future], timeout=1).done:
             if heartbeat.get_idle_seconds() > timeout:
                 threading.Timer(1, os._exit, [1]).start()  # A thread cannot be cancelled.
                 raise TimeoutError(f"no batch finished in {timeout:g} s, so the trial was ended")
-        return {"done": True, "job_result": future.result()}
+        return {"done": True, "job_result": replace(future.result(), host=ray.util.get_node_ip_address())}
 
-    def run_job(self, job: Job, *inputs: Any) -> JobResult:
+    def run_job(self, job: Job, inputs: dict[str, Any], heartbeat: Heartbeat) -> JobResult:
         from search.execution.job_runner import run_job
 
-        return run_job(self.runner, job, *inputs)
+        return run_job(self.runner, job, inputs, heartbeat)

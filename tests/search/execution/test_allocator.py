@@ -1,14 +1,16 @@
 import pytest
 
 from search.execution.allocator import ResourceAllocator
-from search.jobs import Allocation, Job, Usage
+from search.jobs import Allocation, FineTuneJob, Usage
 from tasks.recipe import Candidate, Recipe
 
 GPUS = {"CPU": 8, "GPU": 2, "memory": 2**36}
 
 
 def create_job(size):
-    return Job(Candidate(colorization="rgb", backbone="resnet18", recipe=Recipe(size=size), seed=0), (0,))
+    return FineTuneJob(
+        Candidate(colorization="rgb", backbone="resnet18", recipe=Recipe(size=size), seed=0), 0
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,13 +33,13 @@ def run_grid(faked_gpu, monkeypatch, command, stripes, tiny, tmp_path):
                 before(self.config["request"])
                 job_result = super().run_job(job, *inputs)
                 with (tmp_path / "trained").open("a") as log:
-                    print(job.candidate.seed, *job.folds, file=log)
+                    print(job.candidate.seed, job.fold, file=log)
                 return job_result
 
         monkeypatch.setattr("search.execution.ray.executor.Worker", InstrumentedWorker)
         monkeypatch.setattr("search.execution.ray.cluster.find_gpu_problem", lambda: gpu_problem)
         (config := tmp_path / "settings.toml").write_text(settings + tiny.read_text())
-        return command("search.run", stripes, "--out", tmp_path / "run", "--config", config, *flags)
+        return command("search.run", stripes, "--out", tmp_path / "run", "--config", config, *flags, ray=True)
 
     return run
 
@@ -60,7 +60,7 @@ def assert_nothing_repeated(tmp_path):
 
 
 def inject_once(marker, fault, request):
-    if request.job.candidate.seed == 1 and request.job.folds == (0,) and not marker.exists():
+    if request.job.candidate.seed == 1 and request.job.fold == 0 and not marker.exists():
         marker.touch()
         fault()
 
@@ -95,7 +95,7 @@ def test_a_trial_that_hangs_is_ended_and_tried_again(run_grid, tmp_path):
 
 def test_a_trial_that_always_raises_is_named_and_the_rest_finish(run_grid, tmp_path):
     def raise_error(request):
-        if request.job.candidate.seed == 1 and request.job.folds == (0,):
+        if request.job.candidate.seed == 1 and request.job.fold == 0:
             raise ValueError("not this one")
 
     result = run_grid("--seeds", 3, before=raise_error)

@@ -5,18 +5,17 @@ import shutil
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
 from scipy.special import softmax
 from sklearn.metrics import f1_score
 
 from ensemble.artifacts.schema import Member
-from search.config.settings import Settings, read_settings
+from search.config.settings import Settings
 from search.postprocessing.interim import InterimSelector
 from search.postprocessing.latency import LatencyProfiler
 from search.postprocessing.student import design_student
@@ -24,15 +23,12 @@ from search.storage.backbone_store import BackboneStore
 from search.storage.backend import Store
 from search.storage.run_data import RunData
 from search.storage.run_directory import RunDirectory
-from search.strategies.grid import GridSearch
-from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.dataset import load_dataset
 from tasks.data.folds import assign_folds
 from tasks.data.resize import Shape
 from tasks.discovery.scan import list_samples
 from tasks.recipe import Candidate, Recipe
 from tasks.runtime.errors import InputError
-from tasks.training.runner import TrialRunner
 from tasks.training.trainer import Trainer
 
 GRID = """
@@ -53,23 +49,12 @@ def dataset(stripes):
 
 
 @pytest.fixture(scope="module")
-def completed_run(dataset, tmp_path_factory):
+def completed_run(command, stripes, tmp_path_factory):
     path = tmp_path_factory.mktemp("finished")
     (path / "grid.toml").write_text(GRID)
-    settings = read_settings(None, path / "grid.toml", {})
-    backbone_store = BackboneStore(dataset, 16)
-    run_directory = RunDirectory(Store(path, path), RunData(dataset, assign_folds(dataset, 2, 0)), settings)
-    grid = GridSearch(settings, backbone_store, run_directory, lambda: 0)
-    thread_count = torch.get_num_threads()
-    runner = TrialRunner(torch.device("cpu"))
-    weights = backbone_store.pretrained["resnet18"]
-    channels = colorize_dataset("rgb", dataset.stacks[Shape(16, "pad")], dataset.encoding)
-    run_directory.initialize_files()
-    while job := grid.ask():
-        for trial in runner.run_trials(job.candidate, job.folds, run_directory.split, channels, weights):
-            run_directory.write_trial(job.candidate, trial, weights)
-    yield path
-    torch.set_num_threads(thread_count)
+    with patch("search.pipeline.finalize_run"):
+        assert command("search.run", stripes, "--out", path, "--config", path / "grid.toml").returncode == 0
+    return path
 
 
 @pytest.fixture
@@ -171,7 +156,7 @@ def test_a_student_is_trained_once_and_scored_only_on_test_data(
     assert read_json(run_path / "distilled" / "ensemble.json") == read_json(moved / "ensemble.json")
 
 
-def design_with_fake_latency(backbone_store, teacher_ms, *members):
+def design_with_fake_latency(dataset, backbone_store, teacher_ms, *members):
     """Design a student with fake latencies: 0.01 ms at 16 px without two stages, 0.015 ms without one."""
 
     def measure_latency_ms(candidate, fold_count):
@@ -185,9 +170,9 @@ def design_with_fake_latency(backbone_store, teacher_ms, *members):
     return design_student(
         teacher,
         list(members),
-        Settings(),
+        Settings(space={"sizes": [16, 24, 32]}),
         backbone_store,
-        SimpleNamespace(measure_latency_ms=measure_latency_ms),
+        SimpleNamespace(dataset=dataset, measure_latency_ms=measure_latency_ms),
     )
 
 
@@ -200,7 +185,7 @@ def create_candidate(colorization="rgb", backbone="resnet50", **recipe):
 )
 def test_the_student_is_the_largest_network_ten_times_as_fast(dataset, teacher_ms, size, drop_stages):
     student = design_with_fake_latency(
-        BackboneStore(dataset, 16, {"resnet18": {}}), teacher_ms, create_candidate(size=24)
+        dataset, BackboneStore(pretrained={"resnet18": {}}), teacher_ms, create_candidate(size=24)
     )
     assert (student.backbone, student.recipe.size, student.recipe.drop_stages) == (
         "resnet18",
@@ -212,7 +197,7 @@ def test_the_student_is_the_largest_network_ten_times_as_fast(dataset, teacher_m
 def test_the_student_uses_one_view_and_class_preserving_augmentation(dataset):
     frozen = create_candidate("triples", frozen=True, heads=["ridge"], turns=1)
     tuned = create_candidate("means", turns=2, mirror=True, pose_aware=False)
-    student = design_with_fake_latency(BackboneStore(dataset, 16, {"resnet18": {}}), 1, frozen, tuned)
+    student = design_with_fake_latency(dataset, BackboneStore(pretrained={"resnet18": {}}), 1, frozen, tuned)
     assert (student.colorization, student.recipe.turns, student.recipe.mirror) == ("means", 2, True)
     assert student.recipe.pose_aware
     assert not student.recipe.test_poses
@@ -222,11 +207,11 @@ def test_offline_the_student_uses_a_backbone_of_the_run(dataset, monkeypatch):
     monkeypatch.setattr(
         "search.storage.backbone_store.download_weights", Mock(side_effect=InputError("offline"))
     )
-    backbone_store = BackboneStore(dataset, 16, {"resnet50": {}}, {"resnet50": "digest"})
-    student = design_with_fake_latency(backbone_store, 1, create_candidate(drop_stages=1))
+    backbone_store = BackboneStore(pretrained={"resnet50": {}}, weights_digests={"resnet50": "digest"})
+    student = design_with_fake_latency(dataset, backbone_store, 1, create_candidate(drop_stages=1))
     assert (student.backbone, student.weights, student.recipe.drop_stages) == ("resnet50", "digest", 1)
     with pytest.raises(InputError, match="offline"):
-        design_with_fake_latency(replace(backbone_store, pretrained={}), 1, create_candidate())
+        design_with_fake_latency(dataset, replace(backbone_store, pretrained={}), 1, create_candidate())
 
 
 def test_copies_of_training_images_are_counted_and_not_scored(

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from benchmarks.replay import create_ridge_problem, replay_search
+from benchmarks.replay import SimulatedExecutor, create_ridge_problem, replay_search
 from ensemble.pool.pool import Pool
 from ensemble.pool.readers import read_pool
 from search.config.settings import Settings
-from search.strategies.deadline import compute_makespan
+from search.strategies.budget import compute_makespan
 from search.strategies.default_space import resolve_search_space
 from search.strategies.objective import compute_marginal_gain
 from tasks.data.dataset import Dataset
@@ -20,58 +20,62 @@ from tasks.formats.encoding import Encoding
 
 def simulate_search(path, budget, signal=lambda candidate: 1.5, wrap=lambda train: train, **settings):
     dataset, folds, train = create_ridge_problem(0, signal)
-    return replay_search(path, dataset, folds, Settings(budget=budget, **settings), wrap(train))
+    return replay_search(
+        path, dataset, folds, Settings(budget=budget, **settings), SimulatedExecutor(wrap(train))
+    )
 
 
 @pytest.mark.parametrize("seconds", [20, 100])
 def test_a_search_fills_its_budget_and_never_exceeds_it(tmp_path, seconds):
-    strategy = simulate_search(tmp_path, f"{seconds}s")
-    assert 0.5 * seconds < strategy.clock() < seconds
-    assert strategy.attempts[0].candidate.recipe.frozen
-    candidates = strategy.run_directory.list_complete_candidates()
+    replay = simulate_search(tmp_path, f"{seconds}s")
+    assert 0.5 * seconds < replay.seconds < seconds
+    assert replay.attempts[0].candidate.recipe.frozen
+    candidates = replay.run_directory.list_complete_candidates()
     assert len(candidates) > 1
     assert len(read_pool(tmp_path).members) == sum(len(candidate.members) for candidate in candidates)
 
 
 def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_path):
-    dataset, folds, train = create_ridge_problem(0)
+    dataset, folds, train = create_ridge_problem(0, side=224)
     sizes = []
-    for budget, test_sample_count in (60, 240), (8, 0), (8, 240):
-        path = tmp_path / f"{budget}-{test_sample_count}"
-        options = {"median_side": 224, "test_sample_count": test_sample_count}
-        strategy = replay_search(path, dataset, folds, Settings(budget=f"{budget}s"), train, **options)
-        assert strategy.attempts[0].candidate.backbone == "dinov2"
-        assert strategy.attempts[0].completed_at < budget
-        sizes.append(strategy.attempts[0].candidate.recipe.input_size)
+    for index, (budget, test) in enumerate([(60, dataset), (5.7, None), (5.7, dataset)]):
+        path = tmp_path / str(index)
+        replay = replay_search(
+            path, dataset, folds, Settings(budget=f"{budget}s"), SimulatedExecutor(train), test
+        )
+        assert replay.attempts[0].candidate.backbone == "dinov2"
+        assert replay.attempts[0].completed_at < budget
+        sizes.append(replay.attempts[0].candidate.recipe.input_size)
     assert 224 == sizes[0] > sizes[1] > sizes[2]
 
 
 def test_a_larger_budget_repeats_a_frozen_entry_at_a_higher_resolution(tmp_path):
-    dataset, folds, train = create_ridge_problem(0)
-    options = {"median_side": 224, "test_sample_count": 240}
-    for budget in "8s", "40s":
-        strategy = replay_search(tmp_path, dataset, folds, Settings(budget=budget), train, **options)
+    dataset, folds, train = create_ridge_problem(0, side=224)
+    for budget in "5.7s", "40s":
+        replay = replay_search(
+            tmp_path, dataset, folds, Settings(budget=budget), SimulatedExecutor(train), dataset
+        )
     first, second = (
-        attempt.candidate.recipe for attempt in strategy.attempts if attempt.portfolio_id == "dinov2"
+        attempt.candidate.recipe for attempt in replay.attempts if attempt.portfolio_id == "dinov2"
     )
     assert first.input_size < second.input_size == 224
 
 
 def test_the_same_budget_does_nothing_and_a_larger_one_continues(tmp_path):
     first = simulate_search(tmp_path, "40s").run_directory.list_complete_candidates()
-    assert simulate_search(tmp_path, "40s").clock() == 0
+    assert simulate_search(tmp_path, "40s").seconds == 0
     extended = simulate_search(tmp_path, "100s")
-    assert 30 < extended.clock() < 60
+    assert 30 < extended.seconds < 60
     assert set(first) < set(extended.run_directory.list_complete_candidates())
     entry_ids = [attempt.portfolio_id for attempt in extended.attempts if attempt.portfolio_id is not None]
     assert len(entry_ids) == len(set(entry_ids))
 
 
 def test_useless_candidates_stop_after_one_fold_and_optuna_learns_to_avoid_them(tmp_path):
-    strategy = simulate_search(
+    replay = simulate_search(
         tmp_path, "40s", lambda candidate: 1.5 * (not candidate.recipe.mirror), space={"epochs": [2, 2]}
     )
-    proposed = [attempt for attempt in strategy.attempts if attempt.is_adaptive and attempt.value is not None]
+    proposed = [attempt for attempt in replay.attempts if attempt.is_adaptive and attempt.value is not None]
     mirrored = [attempt for attempt in proposed if attempt.parameters["mirror"]]
     assert 0 < len(mirrored) < 0.35 * len(proposed)
     assert {attempt.state for attempt in mirrored} == {"pruned"}
@@ -93,19 +97,19 @@ def test_a_candidate_that_fails_is_dropped_and_the_search_continues(tmp_path):
     def fail_dinov2(train):
         return lambda candidate, fold: (None, 1) if candidate.backbone == "dinov2" else train(candidate, fold)
 
-    strategy = simulate_search(tmp_path, "60s", wrap=fail_dinov2)
-    assert "failed" in {attempt.state for attempt in strategy.attempts}
-    assert len(strategy.run_directory.list_complete_candidates()) > 2
-    assert strategy.list_incomplete_work() == []
+    replay = simulate_search(tmp_path, "60s", wrap=fail_dinov2)
+    assert "failed" in {attempt.state for attempt in replay.attempts}
+    assert len(replay.run_directory.list_complete_candidates()) > 2
+    assert replay.incomplete_work == []
 
 
 def test_a_config_confines_the_search(tmp_path):
     space = {"backbones": ["resnet50"], "sizes": [48], "epochs": [2, 3], "turns": [2]}
-    strategy = simulate_search(tmp_path, "20s", space=space, recipe={"mirror": True})
-    assert {(attempt.candidate.backbone, attempt.candidate.recipe.size) for attempt in strategy.attempts} == {
+    replay = simulate_search(tmp_path, "20s", space=space, recipe={"mirror": True})
+    assert {(attempt.candidate.backbone, attempt.candidate.recipe.size) for attempt in replay.attempts} == {
         ("resnet50", 48)
     }
-    tuned = [attempt.candidate.recipe for attempt in strategy.attempts if not attempt.candidate.recipe.frozen]
+    tuned = [attempt.candidate.recipe for attempt in replay.attempts if not attempt.candidate.recipe.frozen]
     assert {(recipe.turns, recipe.mirror, 2 <= recipe.epochs <= 3) for recipe in tuned} == {(2, True, True)}
 
 
@@ -127,9 +131,17 @@ def test_jobs_take_the_first_free_slot():
 
 def resolve_space(stacks, kind):
     dataset = Dataset(
-        [], [], [], None, [], {"any": stacks}, Encoding(channels=stacks.shape[1], bits=8, kind=kind)
+        [],
+        [],
+        [],
+        None,
+        [],
+        {},
+        Encoding(channels=stacks.shape[1], bits=8, kind=kind),
+        sizes=[stacks.shape[2:]],
+        thumbnails=stacks,
     )
-    return resolve_search_space(Settings(), dataset, stacks.shape[-1])
+    return resolve_search_space(Settings(), dataset)
 
 
 def test_digits_are_not_turned_and_shells_are():
@@ -158,8 +170,8 @@ def test_consecutive_failures_are_reported_and_leave_the_rest_of_the_budget(tmp_
         return lambda candidate, fold: train(candidate, fold) if candidate.recipe.frozen else (None, 1)
 
     stopped = simulate_search(tmp_path, "100s", wrap=fail_tuned_candidates)
-    assert "10 consecutive jobs failed" in stopped.list_incomplete_work()[0]
-    assert json.loads((tmp_path / "search.json").read_text())["spent"] == stopped.clock() < 20
+    assert "10 consecutive candidates failed" in stopped.incomplete_work[0]
+    assert json.loads((tmp_path / "search.json").read_text())["spent"] == stopped.seconds < 20
     resumed = simulate_search(tmp_path, "100s")
-    assert resumed.clock() > 40
-    assert resumed.list_incomplete_work() == []
+    assert resumed.seconds > 40
+    assert resumed.incomplete_work == []

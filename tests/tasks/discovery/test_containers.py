@@ -10,11 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 from PIL import Image
 
-from search.execution.in_process import InProcessExecutor
-from search.execution.scheduler import schedule_jobs
 from tasks.discovery.containers.staging import stage_containers
 from tasks.runtime.errors import InputError
 from tests.tasks.image_files import get_sorted_samples, load_data, make_noise
@@ -173,14 +170,6 @@ def test_excessive_expansion_is_refused_under_a_memory_limit(tmp_path, temporary
 def test_container_is_trained_on_resumed_tested_and_predicted(
     tmp_path, temporary_directory, monkeypatch, command, write, pattern
 ):
-    sessions = []
-
-    def train_in_process(strategy, recorder):
-        sessions.append(strategy)
-        schedule_jobs(strategy, InProcessExecutor(torch.device("cpu")), recorder, gpus_per_trial=0)
-        return []
-
-    monkeypatch.setattr("search.pipeline._train_on_ray", train_in_process)
     (tmp_path / "new").mkdir()
     test = write(tmp_path / "new", make_noise(1, 8, 8, 8))
     config = tmp_path / "settings.toml"
@@ -190,7 +179,7 @@ def test_container_is_trained_on_resumed_tested_and_predicted(
     for _ in range(2):
         result = command("search.run", *arguments)
         assert result.returncode == 0, result.stderr
-    assert len(sessions) == 1
+    assert len((tmp_path / "run/ray.log").read_text().splitlines()) == 2  # One job for each fold.
     assert json.loads((tmp_path / "run/ensemble.json").read_text())["test"]["samples"] == 7
     result = command("ensemble.predict", tmp_path / "run", test, "--out", tmp_path / "p.csv")
     assert "Wrote 7 predictions" in result.stdout

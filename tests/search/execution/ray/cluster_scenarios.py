@@ -71,7 +71,7 @@ def add_and_remove_nodes():
                 stall_marker.touch()
                 time.sleep(3600)
             with log.open("a") as file:
-                print(job.candidate.seed, *job.folds, ray.get_runtime_context().get_node_id(), file=file)
+                print(job.candidate.seed, job.fold, ray.get_runtime_context().get_node_id(), file=file)
             return super().run_job(job, *inputs)
 
     with (
