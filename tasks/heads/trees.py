@@ -25,7 +25,7 @@ _MIN_LEAF_SIZE = 2
 _MAX_DEPTH = 32  # Prediction takes this many steps, so stored heads depend on it.
 _MAX_SAMPLES_PER_TREE = 4096  # Each tree draws its own, which bounds the time and the stored size.
 _PROBABILITY_FLOOR = 0.01
-_SECONDS_PER_VALUE = 2e-8  # For each sample, level and candidate feature of a tree.
+_SECONDS_PER_VALUE = 3e-8  # For each sample, level and candidate feature of a tree.
 
 
 class ExtraTrees(HeadFamily):
@@ -64,7 +64,7 @@ class ExtraTrees(HeadFamily):
     ) -> float:
         row_count = min(sample_count, _MAX_SAMPLES_PER_TREE)
         value_count = row_count * math.log2(row_count + 1) * feature_count**0.5
-        return (fold_count + 1) * TREE_COUNT * (1e-3 + _SECONDS_PER_VALUE * value_count)
+        return (fold_count + 1) * TREE_COUNT * (2e-3 + _SECONDS_PER_VALUE * value_count)
 
 
 def convert_trees(models: Sequence[Any], class_count: int) -> HeadParameters:
