@@ -10,6 +10,7 @@ from tasks.colorizations.builtin import Colorization
 from tasks.recipe import Recipe
 
 
+@torch.autocast("cpu", enabled=False)  # A caller may use bfloat16.
 def get_orientation_matrices(recipe: Recipe) -> Tensor:
     """Return affine matrices (orientations, 2, 3) from output to input position, in the recipe's view."""
     indices = [
