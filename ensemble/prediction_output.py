@@ -77,9 +77,10 @@ def print_scores(
         return
     if unknown_labels := sorted(set(filter(None, predictions.labels)) - set(predictions.classes)):
         result_logger.info(f"Not scored, since the run has no such class: {format_list(unknown_labels, 20)}")
-    is_copy = is_labelled & find_training_copies(
-        classifier.directory, predictions.digests, predictions.descriptors
+    reasons = find_training_copies(
+        classifier.fingerprints, predictions.digests, predictions.descriptors, predictions.labels
     )
+    is_copy = is_labelled & np.array(list(map(bool, reasons)))
     if is_copy.any():
         count_text = format_count(int(is_copy.sum()), "sample")
         result_logger.info(f"Not scored, as copies or near copies of training samples: {count_text}")

@@ -3,14 +3,14 @@
 bundle.json           format, and the list of the other files
 run.json              the run record, without settings and paths
 ensemble.json
-fingerprint.parquet   digests and descriptors of the training images, without their names
+fingerprint.parquet   digests of the training images, from which no image or name can be recovered
 weights/              weights of the selected members only
 """
 
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import pyarrow as pa
@@ -25,6 +25,7 @@ from ensemble.artifacts.paths import (
 )
 from ensemble.artifacts.run_record import RunRecord
 from ensemble.artifacts.schema import Fusion, VersionedRecord, write_ensemble
+from tasks.discovery.layout import Layout
 from tasks.io.atomic import check_output, is_output, write_atomic
 from tasks.io.output_kinds import OutputKind
 from tasks.io.parquet import write_parquet
@@ -47,13 +48,13 @@ def write_bundle(
     record: RunRecord,
     ensemble: Fusion,
     weights: Mapping[str, Path | bytes],
-    fingerprints: Mapping[str, bytes],
+    digests: Collection[str],
     add_files: Callable[[Path], object] | None = None,
 ) -> None:
     """Write a bundle atomically to `output_directory`, which is absent, empty or an earlier bundle.
 
     weights: maps each file name in weights/ to the file to copy, or to its content.
-    fingerprints: from `read_training_fingerprints`.
+    digests: of the pixels of the training images.
     add_files: called with the staging directory before it is renamed; may write more files into it.
     """
     check_replaceable(output_directory)
@@ -66,8 +67,7 @@ def write_bundle(
         backup = Path(temporary_directory, "old")
         write_atomic(staging / RUN_FILE, _strip_paths(record).model_dump_json(indent=2) + "\n")
         write_ensemble(staging / ENSEMBLE_FILE, ensemble)
-        digests, descriptors = zip(*sorted(fingerprints.items()), strict=True)
-        write_parquet(staging / FINGERPRINT_FILE, pa.table({"pixels": digests, "descriptor": descriptors}))
+        write_parquet(staging / FINGERPRINT_FILE, pa.table({"pixels": sorted(digests)}))
         (staging / WEIGHTS_DIRECTORY).mkdir()
         for name, source in weights.items():
             if isinstance(source, bytes):
@@ -124,8 +124,14 @@ def _hash_file(path: Path) -> str:
 
 
 def _strip_paths(record: RunRecord) -> RunRecord:
-    layout = record.layout.model_copy(update={"images": None})
-    return record.model_copy(update={"settings": {}, "steered": (), "layout": layout, "data": None})
+    """Return `record` without its paths and sample filters, which may name patients."""
+    layout = Layout(
+        **record.layout.model_dump(exclude={"images", "exclude", "where", "groups", "test_split"})
+    )
+    description = record.description and record.description.model_copy(update={"sources": {}})
+    return record.model_copy(
+        update={"settings": {}, "steered": (), "layout": layout, "description": description, "data": None}
+    )
 
 
 def _list_files(directory: Path) -> tuple[str, ...]:

@@ -124,7 +124,22 @@ class Fusion(VersionedRecord):
         )
 
 
-class Ensemble(Fusion):
+class TestedFusion(Fusion):
+    """A predictor with its results on --test data, if there were any."""
+
+    __test__ = False  # Not a pytest class.
+
+    test: TestScore | None = None
+    # The test samples that are not scored: copies of training images, and others of training groups.
+    test_copies: int = 0
+    test_group_members: int = 0
+
+    @property
+    def has_test_results(self) -> bool:
+        return bool(self.test or self.test_copies or self.test_group_members)
+
+
+class Ensemble(TestedFusion):
     """A selected ensemble and its scores.
 
     `lead` is the estimate's improvement over the best single member, on the same samples.
@@ -135,8 +150,6 @@ class Ensemble(Fusion):
     estimate: Estimate
     mean_q: float | None
     baselines: dict[Baseline, Estimate]
-    test: TestScore | None = None
-    test_copies: int = 0  # Test samples that are not scored, since they are copies of training samples.
     lead: Estimate | None = None
     steered: int = 0  # Number of members excluded from the estimate.
     ms: float | None = None  # Latency per sample, if it was measured.
@@ -147,14 +160,12 @@ class Ensemble(Fusion):
     validation: Validation | None = None
 
 
-class Student(Fusion):
+class Student(TestedFusion):
     """A network distilled from `teacher`. It is trained on every sample, so it has no estimate."""
 
     method: Literal["distilled"] = "distilled"
     teacher: Fusion
     ms: float
-    test: TestScore | None = None
-    test_copies: int = 0
 
 
 class _MethodHeader(VersionedRecord):

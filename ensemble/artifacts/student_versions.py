@@ -20,7 +20,7 @@ def replace_ensemble(run_directory: Path, ensemble: Ensemble) -> None:
     student_directory = run_directory / STUDENT_DIRECTORY
     if not read_matching_student(ensemble, student_directory) and (archive := archive_student(run_directory)):
         logger.info(f"The distilled network has a different teacher, so it is moved to {archive.name}.")
-    if not (ensemble.test or ensemble.test_copies):
+    if not ensemble.has_test_results:
         remove_test_predictions(run_directory)
         if (run_directory / TEST_PREDICTIONS_FILE).exists():
             logger.info(

@@ -30,8 +30,7 @@ def print_summary(ensemble: Ensemble, pool: Pool, record: RunRecord | None = Non
         lines.append(f"By fold: {format_list((f'{score:.3f}' for score in ensemble.fold_scores), 10)}")
     if ensemble.test:
         lines.append(format_test_score(ensemble.metric, ensemble.test))
-    if ensemble.test_copies:
-        lines.append(format_test_copies(ensemble))
+    lines += list_test_caveats(ensemble)
     limit_note = f" but without the limit of {ensemble.max_ms:g} ms" if ensemble.max_ms else ""
     lines += ["", f"Baselines, estimated in the same way{limit_note}:"]
     lines += [f"  {name:<12} {format_estimate(estimate)}" for name, estimate in ensemble.baselines.items()]
@@ -68,7 +67,7 @@ def format_test_shortfall(ensemble: Ensemble) -> str | None:
     test, estimate = ensemble.test, ensemble.estimate
     sign = METRICS[ensemble.metric].sign
     worst_estimate = min(sign * estimate.low, sign * estimate.high)
-    if not test or sign * test.score >= worst_estimate:
+    if not test or _list_untested_classes(ensemble) or sign * test.score >= worst_estimate:
         return None
     if any(bound is not None and sign * bound >= worst_estimate for bound in (test.low, test.high)):
         cause = "The two intervals overlap, so the cause may be chance."
@@ -83,12 +82,34 @@ def format_test_shortfall(ensemble: Ensemble) -> str | None:
     )
 
 
+def list_test_caveats(ensemble: Ensemble | Student) -> list[str]:
+    """Return sentences on the test samples that are not scored, and on the classes that the rest lack."""
+    counts = {
+        "identical or nearly identical to training samples": ensemble.test_copies,
+        "from groups that have training samples": ensemble.test_group_members,
+    }
+    parts = [f"{format_count(count, 'test sample')} {reason}" for reason, count in counts.items() if count]
+    caveats = []
+    if parts:
+        start = (
+            "The test score leaves out" if ensemble.test else "There is no test score: the test data has only"
+        )
+        caveats.append(f"{start} {', and '.join(parts)}. test.csv names them in its column excluded.")
+    if untested_classes := _list_untested_classes(ensemble):
+        caveats.append(
+            f"No scored test sample has the label {format_list(untested_classes)}, so the test score is not "
+            "comparable with the cross-validated score."
+        )
+    return caveats
+
+
 def format_test_copies(ensemble: Ensemble | Student) -> str:
-    """Return a sentence on the test samples that are not scored."""
-    count = format_count(ensemble.test_copies, "test sample")
-    if ensemble.test:
-        return f"The test score leaves out {count} identical or nearly identical to training samples."
-    return f"There is no test score, since the test data has only copies of training samples ({count})."
+    return " ".join(list_test_caveats(ensemble))
+
+
+def _list_untested_classes(ensemble: Ensemble | Student) -> list[str]:
+    labels = {label for label, *_ in ensemble.test.confusion} if ensemble.test else set()
+    return [name for name in ensemble.classes if labels and name not in labels]
 
 
 def format_significance(lead: Estimate) -> str:

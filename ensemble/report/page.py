@@ -11,6 +11,7 @@ from ensemble.artifacts.schema import Ensemble
 from ensemble.inference.predictions import write_table
 from ensemble.pool.pool import Pool
 from ensemble.report import sections
+from ensemble.report.console import list_test_caveats
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.report.facts import format_settings, read_completion_times
 from ensemble.report.label_errors import LabelError, find_label_errors
@@ -54,6 +55,7 @@ def write_report(directory: Path, pool: Pool, ensemble: Ensemble) -> None:
         pool=pool,
         ensemble=ensemble,
         metric=METRICS[ensemble.metric].title,
+        test_caveats=list_test_caveats(ensemble),
         summary=sections.build_summary_section(pool, ensemble, record),
         members=sections.build_members_section(
             pool, ensemble, read_completion_times(directory, pool.members)

@@ -55,6 +55,7 @@ class Settings(Layout):
     folds: int | None = Field(default=None, ge=2)
     seed: NonNegativeInt = Field(default=0, lt=2**31)
     test_images: Path | None = None
+    allow_removal: bool = False
     address: str | None = None
     gpus_per_trial: float | None = Field(default=None, ge=0, le=1)
     patience: Duration = 600.0

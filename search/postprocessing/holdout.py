@@ -1,14 +1,19 @@
 """Reading and scoring --test data."""
 
+import hashlib
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ensemble.artifacts.fingerprints import find_training_copies
+from ensemble.artifacts.fingerprints import find_training_copies, read_training_fingerprints
+from ensemble.artifacts.holdout_samples import HoldoutSample, read_test_samples, write_test_samples
+from ensemble.artifacts.paths import TEST_PREDICTIONS_FILE
+from ensemble.artifacts.schema import Student
 from ensemble.inference.classifier import Classifier
-from ensemble.inference.predictions import Predictions
+from ensemble.inference.predictions import Predictions, write_predictions
 from search.config.settings import Settings
 from search.storage.run_data import RunData
 from tasks.data.dataset import Dataset, load_dataset
@@ -17,7 +22,10 @@ from tasks.data.sample_cache import SampleCache
 from tasks.discovery.scan import Manifest, create_input_error, list_samples
 from tasks.formats.encoding import Encoding
 from tasks.grouping.inference import read_groups
+from tasks.grouping.record import Grouping
 from tasks.runtime.errors import InputError
+
+_GROUP_REASON = "training group "
 
 
 def load_test(
@@ -35,15 +43,71 @@ def load_test(
     dataset = load_dataset(test_manifest, [], encoding, cache)
     if problems := find_test_problems(train.dataset, dataset):
         raise create_input_error(problems)
-    return replace(dataset, groups=read_groups(train.grouping, dataset))
+    return replace(dataset, groups=_read_test_groups(dataset, train, settings))
 
 
 def score_test(classifier: Classifier, predictions: Predictions) -> dict[str, object]:
-    """Return the fields `test` and `test_copies` of ensemble.json. Training copies are not scored."""
-    is_copy = find_training_copies(classifier.directory, predictions.digests, predictions.descriptors)
-    rows = np.flatnonzero(~is_copy)
-    score = classifier.score_predictions(predictions.take_rows(rows)) if len(rows) else None
-    return {"test": score, "test_copies": int(is_copy.sum())}
+    """Return the test fields of ensemble.json, and write test_samples.parquet and the ensemble's test.csv.
+
+    Copies of training images and the samples of training groups are not scored.
+    """
+    is_student = isinstance(classifier.ensemble, Student)
+    run = classifier.directory.parent if is_student else classifier.directory
+    reasons = [sample.excluded for sample in _update_test_samples(run, predictions)]
+    if not is_student:
+        write_predictions(run / TEST_PREDICTIONS_FILE, predictions, {"excluded": reasons})
+    rows = np.flatnonzero([not reason for reason in reasons])
+    group_member_count = sum(reason.startswith(_GROUP_REASON) for reason in reasons)
+    return {
+        "test": classifier.score_predictions(predictions.take_rows(rows)) if len(rows) else None,
+        "test_copies": len(reasons) - len(rows) - group_member_count,
+        "test_group_members": group_member_count,
+    }
+
+
+def _update_test_samples(run: Path, predictions: Predictions) -> list[HoldoutSample]:
+    """Return the rows of test_samples.parquet, which is rewritten unless it describes the same data."""
+    fingerprints = read_training_fingerprints(run)
+    training = [sample for samples in fingerprints.values() for sample in samples]
+    columns = predictions.ids, predictions.labels, predictions.groups, predictions.digests
+    rows = list(zip(*columns, strict=True))
+    names = [(sample.sample, sample.label, sample.group, sample.pixels) for sample in training]
+    key = hashlib.sha256(ascii([names, rows]).encode()).hexdigest()
+    with suppress(InputError):  # A damaged file is rewritten.
+        if samples := read_test_samples(run, key):
+            return samples
+    reasons = find_training_copies(
+        fingerprints, predictions.digests, predictions.descriptors, predictions.labels
+    )
+    training_groups = {sample.group for sample in training if sample.group}
+    for row, group in enumerate(predictions.groups):
+        if group in training_groups and not reasons[row]:
+            reasons[row] = f"{_GROUP_REASON}{group}"
+    samples = [HoldoutSample(*row, reason) for row, reason in zip(rows, reasons, strict=True)]
+    write_test_samples(run, samples, key)
+    return samples
+
+
+def _read_test_groups(test: Dataset, train: RunData, settings: Settings) -> list[str] | None:
+    """Return the groups, in which a training group has the name under which the run stores it."""
+    if settings.groups == "":
+        return None
+    groups = read_groups(train.grouping, test)
+    if not groups and settings.groups:
+        # The pattern does not match every test id, but those that it matches may name training groups.
+        with suppress(re.error):
+            matches = read_groups(Grouping(source="names", pattern=settings.groups), test) or []
+            groups = [
+                name if name in train.group_names else own
+                for name, own in zip(matches, test.ids, strict=True)
+            ]
+    if not groups or groups == test.ids:
+        return None
+    # A sample without a group has its own id as one, which a training sample may have too.
+    return [
+        f"test:{name}" if name == sample_id else train.group_names.get(name, name)
+        for name, sample_id in zip(groups, test.ids, strict=True)
+    ]
 
 
 def _list_test_samples(test: Path, train: Manifest, settings: Settings, encoding: Encoding) -> Manifest:

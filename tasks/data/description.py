@@ -66,7 +66,7 @@ def list_overlap_notes(train: Dataset, test: Dataset) -> list[str]:
         )
     if shared_groups := sorted(set(train.groups or ()) & set(test.groups or ()), key=get_natural_sort_key):
         notes.append(
-            f"Groups in both training and test data ({len(shared_groups):,}) bias the test score "
-            f"optimistically: {format_list(shared_groups)}."
+            f"Groups in both training and test data ({len(shared_groups):,}) are left out of the test "
+            f"score: {format_list(shared_groups)}."
         )
     return notes

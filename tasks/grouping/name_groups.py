@@ -1,13 +1,15 @@
-"""Finding the part of the sample ids that names a patient, a slide or the like, confirmed by the pixels."""
+"""Finding the part of the sample ids that names a patient, a slide or the like."""
 
-from collections.abc import Sequence
+import re
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
 from tasks.data.checks import GROUP_PATTERNS, capture_names
+from tasks.data.dataset import Dataset
 from tasks.data.folds import Indices, encode_values
+from tasks.discovery.sources import can_group_by, get_source_rank
 from tasks.formats.pixels import Pixels
 
 # In addition to the common patterns: a file name up to its last separator, and up to its n-th.
@@ -16,23 +18,38 @@ _PATTERNS = (
     r"([^/]+)[-_ ][^/]*$",
     *(rf"((?:[^-_ /]+[-_ ]+){{{count}}})[^/]*$" for count in range(1, 6)),
 )
-# Fewer groups in a class cannot be told apart from subclasses or acquisition settings.
-_MIN_GROUPS_PER_CLASS = 10
+# Fewer groups cannot be told apart from acquisition settings, nor fewer in a class from subclasses.
+_MIN_GROUP_COUNT = 10
+_MIN_GROUPS_PER_CLASS = 4
 _MAX_QUERY_COUNT = 1000
 # The pairs of similar samples that share a name must exceed chance by both margins.
 _MIN_EXCESS_PER_QUERY = 0.1
 _MIN_EXCESS_DEVIATIONS = 5
 
 
-def find_group_pattern(
-    ids: Sequence[str], labels: Indices, thumbnails: Pixels, copy_sets: Indices
+def find_group_pattern(dataset: Dataset, copy_sets: Indices) -> str | None:
+    """Return a pattern that the pixels confirm, or else one for a word and a number, such as patient07."""
+    assert dataset.thumbnails is not None
+    labels = encode_values(dataset.labels)
+    if confirmed := _find_confirmed_pattern(dataset.ids, labels, dataset.thumbnails, copy_sets):
+        return confirmed
+    ranks = {word: get_source_rank(word) or 0 for word in re.findall(r"([A-Za-z]+)[-_ ]?\d", dataset.ids[0])}
+    for word in sorted(filter(ranks.get, ranks), key=ranks.__getitem__):
+        names = capture_names(pattern := rf"([^/]*?{word}[-_ ]?\d+)", dataset.ids)
+        if names and can_group_by(names, dataset.labels):
+            return pattern
+    return None
+
+
+def _find_confirmed_pattern(
+    ids: list[str], labels: Indices, thumbnails: Pixels, copy_sets: Indices
 ) -> str | None:
     """Return the pattern whose capture best explains which samples of a class look alike, if any does."""
     codes_by_pattern = {
         pattern: codes
         for pattern in _PATTERNS
         if (names := capture_names(pattern, ids))
-        and (codes := encode_values(names)).max() + 1 < len(ids)
+        and _MIN_GROUP_COUNT <= (codes := encode_values(names)).max() + 1 < len(ids)
         and _count_groups_per_class(codes, labels) >= _MIN_GROUPS_PER_CLASS
     }
     if not codes_by_pattern:
@@ -68,10 +85,12 @@ def _count_groups_per_class(codes: Indices, labels: Indices) -> float:
 def _compute_appearance(thumbnails: Pixels) -> NDArray[np.float64]:
     """Return each frame's standardized mean, contrast and roughness: (samples, 3 × frames)."""
     statistics = []
-    for frame in thumbnails.swapaxes(0, 1):
-        values = frame.astype(np.float64)
-        statistics += [values.mean((1, 2)), values.std((1, 2)), np.abs(np.diff(values)).mean((1, 2))]
-    appearance = np.stack(statistics, axis=1)
+    for chunk in np.array_split(thumbnails, 1 + len(thumbnails) // 256):
+        values = chunk.astype(np.float32)
+        statistics.append(
+            np.hstack([values.mean((2, 3)), values.std((2, 3)), abs(np.diff(values)).mean((2, 3))])
+        )
+    appearance = np.concatenate(statistics, dtype=np.float64)
     deviations = appearance.std(axis=0)
     return np.asarray(appearance / np.where(deviations > 0, deviations, 1))
 

@@ -1,113 +1,140 @@
-"""Finding images that are copies of each other up to compression, size, exposure, orientation or a crop."""
+"""Finding images that are copies of each other up to compression, size, exposure, orientation or a crop.
 
-from collections.abc import Iterator
+Invariant features propose pairs, and the aligned pixels decide. No absolute limit on their difference
+would do, since unrelated spots, rods or discs agree better than two copies of a photograph. Such shapes also
+agree with their own mirror images, so a copy must match far better than the mirror image does.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from tasks.data.folds import Indices
-from tasks.formats.pixels import Pixels
+from tasks.data.dataset import Dataset
+from tasks.data.folds import Indices, encode_values, merge_partitions
+from tasks.data.resize import resize_frames
+from tasks.grouping.alignment import (
+    Floats,
+    align_images,
+    extract_detail,
+    guess_reflections,
+    guess_transforms,
+    warp_images,
+)
+from tasks.grouping.proposals import embed_images, propose_pairs
 
-type Descriptors = NDArray[np.float32]  # (samples, frequencies, frequencies), of unit norm
+type Descriptors = NDArray[np.void]
 
-FREQUENCY_COUNT = 12  # Higher frequencies separate unrelated images better, but do not survive a crop.
-# Two images are copies if their distance is below this fraction of the distance from each of them to its
-# neighbor of the given rank. An absolute threshold fails: unrelated cells are closer than copies of a photo.
-_MAX_DISTANCE_RATIO = 0.35
-# A false match only costs a fold some freedom. Where it would drop or refuse a sample, this ratio applies.
-STRICT_DISTANCE_RATIO = 0.15
-_NEIGHBOR_RANK = 16
-_MIN_DISTANCE = 1e-4  # Smaller distances are rounding errors.
-_MAX_BLOCK_SIZE = 3072  # All pairs of a block are compared.
-_PARTITION_COUNT = 4
-
-
-def compute_descriptors(thumbnails: Pixels) -> Descriptors:
-    """Return the descriptors of thumbnails: (samples, frames, size, size), rounded as they are stored."""
-    chunks = np.array_split(thumbnails, 1 + len(thumbnails) // _MAX_BLOCK_SIZE)
-    return np.concatenate(list(map(_compute_coefficients, chunks))).astype(np.float16).astype(np.float32)
-
-
-def find_near_copies(descriptors: Descriptors) -> Indices:
-    """Return a set index for each sample. Near copies share one."""
-    first, second = find_copy_pairs(descriptors).T
-    graph = coo_array((np.ones(len(first)), (first, second)), shape=(len(descriptors), len(descriptors)))
-    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
+_SIZE = 48
+DESCRIPTOR_TYPE = np.dtype([("sides", "<f4", 2), ("pixels", "u1", (_SIZE, _SIZE))])
+_MAX_ASPECT_RATIO = 1.2  # A longer image is also compared squashed, as a resized copy may be.
+_ATTEMPT_COUNT = 2  # A set stops growing when this many of its best proposals fail.
+# A residual is 1 − the correlation of aligned detail, and an image's asymmetry is that of its mirror image.
+# Coarse detail only saves the work on fine detail, which decides.
+_MAX_COARSE_RESIDUAL = 0.2
+_MAX_COARSE_RATIO = 0.6  # Of the residual to the asymmetry.
+_MAX_FINE_RATIO = 0.4
+_MARGIN = 0.005  # For the error of interpolation.
+_MAX_DISTORTION = 0.25  # Of the logarithm of the scale, and of the shift in half sides.
 
 
-def find_copy_pairs(descriptors: Descriptors, max_ratio: float = _MAX_DISTANCE_RATIO) -> Indices:
-    """Return the index pairs of near copies, each in both orders: (pairs, 2).
+def compute_descriptors(dataset: Dataset) -> Descriptors:
+    """Return each sample's size and its mean frame at full contrast. They are blank in unlabelled data."""
+    descriptors = np.zeros(len(dataset.ids), DESCRIPTOR_TYPE)
+    for row, stack in enumerate(() if dataset.thumbnails is None else dataset.thumbnails):
+        image = stack.mean(axis=0, dtype=np.float32)
+        image = image if len(image) == _SIZE else resize_frames(image[None], _SIZE, _SIZE)[0]
+        descriptors[row] = dataset.sizes[row], np.rint((image - image.min()) * (255 / (np.ptp(image) or 1)))
+    return descriptors
 
-    A blank image has no near copies. The time is linear in the number of samples, up to a logarithm.
+
+def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices | None = None) -> Indices:
+    """Return a set index for each sample. Near copies share one, also through other copies.
+
+    Only the sets of the rows `queries` are searched, if it is given.
     """
-    indices = np.flatnonzero(descriptors.any(axis=(1, 2)))
-    if len(indices) <= _NEIGHBOR_RANK:
-        return np.empty((0, 2), np.int64)
-    whitened = whiten_descriptors(descriptors[indices])
-    return indices[
-        np.concatenate(
-            [block[_find_close_pairs(whitened[block], max_ratio)] for block in _iter_blocks(whitened)]
-        )
-    ]
+    sets = np.arange(len(descriptors))
+    if np.count_nonzero(descriptors["pixels"].any(axis=(1, 2))) < 2:
+        return sets
+    views = _Views(descriptors)
+    vectors = embed_images(views.details)
+    is_active = np.isin(sets, sets if queries is None else queries)
+    while len(active_views := np.flatnonzero(is_active[views.owners])):
+        sizes = np.bincount(sets)[sets]
+        pairs = propose_pairs(vectors, views.details, active_views, sets[views.owners])
+        for _ in range(_ATTEMPT_COUNT):
+            # Each set that has not grown in this round tries its best remaining pair.
+            first, second = views.owners[pairs.T]
+            [open_rows] = np.nonzero(
+                (np.bincount(sets)[sets] == sizes)[first] & (sets[first] != sets[second])
+            )
+            best_rows = open_rows[np.unique(sets[first[open_rows]], return_index=True)[1]]
+            links = views.owners[views.select_copies(np.unique(np.sort(pairs[best_rows]), axis=0))]
+            pairs = np.delete(pairs, best_rows, axis=0)
+            link_indices = [*range(-len(sets), 0), *np.tile(np.arange(len(links)), 2).tolist()]
+            sets = merge_partitions([*sets.tolist(), *sets[links.T].ravel().tolist()], link_indices)[
+                : len(sets)
+            ]
+        is_active = np.bincount(sets)[sets] > sizes
+    return _split_class_sized_sets(sets, labels)
 
 
-def _compute_coefficients(thumbnails: Pixels) -> Descriptors:
-    """Return the low frequencies of the cosine transform of each mean frame, or zeros if it is constant."""
-    size = thumbnails.shape[-1]
-    basis = np.cos(np.pi / size * np.outer(np.arange(FREQUENCY_COUNT), np.arange(size) + 0.5))
-    images = thumbnails.mean(axis=1, dtype=np.float64)
-    images -= images.min(axis=(1, 2), keepdims=True)
-    coefficients = basis @ images @ basis.T
-    coefficients[:, 0, 0] = 0
-    return _normalize_descriptors(coefficients)
+def _split_class_sized_sets(copy_sets: Indices, labels: Indices) -> Indices:
+    """Return consecutive set indices, without the sets that hold most of a class.
 
-
-def whiten_descriptors(coefficients: Descriptors) -> Descriptors:
-    """Return descriptors without the structure that all images share. All orientations are treated alike."""
-    centered = coefficients - np.mean(list(_iter_orientations(coefficients.mean(axis=0))), axis=0)
-    variance = np.square(centered).mean(axis=0)
-    return _normalize_descriptors(centered / np.sqrt(variance + variance.T + _MIN_DISTANCE**2))
-
-
-def _normalize_descriptors(values: NDArray[np.floating]) -> Descriptors:
-    norms = np.linalg.norm(values, axis=(1, 2), keepdims=True)
-    return np.asarray(values / np.where(norms > 0, norms, 1), np.float32)
-
-
-def _iter_orientations(coefficients: Descriptors) -> Iterator[Descriptors]:
-    """Yield the coefficients of the eight flips and quarter turns. A flip negates the odd frequencies."""
-    signs = np.resize(np.array([1, -1], np.float32), FREQUENCY_COUNT)
-    for values in (coefficients, coefficients.mT):
-        for flipped in (values, values * signs):
-            yield flipped
-            yield flipped * signs[:, None]
-
-
-def _iter_blocks(descriptors: Descriptors) -> Iterator[Indices]:
-    """Yield blocks of indices, so that two copies very probably share at least one block.
-
-    The blocks are the leaves of random projection trees, on keys that do not depend on the orientation.
+    Such a set describes a uniform class, which no model could learn if it were in one fold.
     """
-    keys = (np.abs(descriptors) + np.abs(descriptors.mT)).reshape(len(descriptors), -1)
-    rng = np.random.default_rng(0)
-    pending = [np.arange(len(keys))] * (1 if len(keys) <= _MAX_BLOCK_SIZE else _PARTITION_COUNT)
-    while pending:
-        block = pending.pop()
-        if len(block) <= _MAX_BLOCK_SIZE:
-            yield block
-        else:
-            direction = np.subtract(*keys[rng.choice(block, 2, replace=False)])
-            pending += np.array_split(block[(keys[block] @ direction).argsort(kind="stable")], 2)
+    (set_indices, set_labels), counts = np.unique([copy_sets, labels], axis=1, return_counts=True)
+    is_split = np.isin(copy_sets, set_indices[2 * counts > np.bincount(labels)[set_labels]])
+    return encode_values(np.where(is_split, -1 - np.arange(len(labels)), copy_sets).tolist())
 
 
-def _find_close_pairs(descriptors: Descriptors, max_ratio: float) -> Indices:
-    """Return the index pairs of near copies: (pairs, 2)."""
-    vectors = descriptors.reshape(len(descriptors), -1)
-    similarity = np.full((len(vectors), len(vectors)), -1, np.float32)
-    for oriented in _iter_orientations(descriptors):
-        np.maximum(similarity, vectors @ oriented.reshape(vectors.shape).T, out=similarity)
-    distances = np.maximum(1 - similarity, _MIN_DISTANCE)
-    thresholds = max_ratio * np.partition(distances, _NEIGHBOR_RANK)[:, _NEIGHBOR_RANK]
-    return np.argwhere((distances < thresholds) & (distances < thresholds[:, None]))
+class _Views:
+    """The central square of each image that is not blank, followed by the squashed long images."""
+
+    def __init__(self, descriptors: Descriptors) -> None:
+        self._pixels = descriptors["pixels"]
+        [rows] = np.nonzero(self._pixels.any(axis=(1, 2)))
+        scales = descriptors["sides"][rows].min(axis=1, keepdims=True) / descriptors["sides"][rows]
+        self.owners = np.concatenate([rows, rows[scales.min(axis=1) * _MAX_ASPECT_RATIO < 1]])
+        self._crops = np.tile(np.eye(2, 3, dtype=np.float32), (len(self.owners), 1, 1))
+        self._crops[: len(rows)] *= scales[..., None]
+        self._reflections = np.empty_like(self._crops)
+        self._asymmetry = np.full(len(self.owners), np.nan)  # The residual of the mirror image, once needed.
+        halve = np.eye(_SIZE // 2, dtype=np.float32).repeat(2, axis=0) / 2
+        self.details = np.empty((len(self.owners), _SIZE // 2, _SIZE // 2), np.float32)
+        for views in _split_chunks(np.arange(len(self.owners)), 32):
+            self.details[views] = extract_detail(halve.T @ self._render(views) @ halve, (0.8, 2.5, 2.5), 1)
+
+    def select_copies(self, pairs: Indices) -> Indices:
+        """Return those of the pairs of views whose coarse detail agrees, and then their fine detail."""
+        transforms = np.empty((len(pairs), 2, 3), np.float32)
+        residuals = np.empty(len(pairs))
+        for rows in _split_chunks(np.arange(len(pairs)), 64):
+            first, second = self.details[pairs[rows].T]
+            transforms[rows], residuals[rows] = align_images(
+                first, second, guess_transforms(first, second), 4
+            )
+        distortions = np.hstack([np.log(np.linalg.svdvals(transforms[..., :2]) + 1e-9), transforms[..., 2]])
+        is_copy = (abs(distortions).max(axis=1) < _MAX_DISTORTION) & (residuals < _MAX_COARSE_RESIDUAL)
+        for views in _split_chunks(
+            np.intersect1d(pairs[is_copy], np.flatnonzero(np.isnan(self._asymmetry))), 64
+        ):
+            details = self.details[views]
+            self._reflections[views], self._asymmetry[views] = align_images(
+                details, details, guess_reflections(details), 3
+            )
+        is_copy &= residuals < _MAX_COARSE_RATIO * self._asymmetry[pairs].min(axis=1) + 2 * _MARGIN
+        for rows in _split_chunks(np.flatnonzero(is_copy), 16):
+            views = pairs[rows].T.ravel()
+            details = extract_detail(self._render(views), (0.7, 1.2, 1.5), 0.02)
+            _, fine_residuals = align_images(details[: len(rows)], details[len(rows) :], transforms[rows], 1)
+            _, asymmetry = align_images(details, details, self._reflections[views], 1)
+            is_copy[rows] = fine_residuals + _MARGIN < _MAX_FINE_RATIO * asymmetry.reshape(2, -1).min(axis=0)
+        return pairs[is_copy]
+
+    def _render(self, views: Indices) -> Floats:
+        return warp_images(self._pixels[self.owners[views]].astype(np.float32), self._crops[views])
+
+
+def _split_chunks(values: Indices, size: int) -> list[Indices]:
+    """Return chunks of `values`, whose images then stay in the CPU's cache."""
+    return [values[start : start + size] for start in range(0, len(values), size)]

@@ -8,8 +8,6 @@ import numpy as np
 
 from tasks.data.dataset import Dataset
 from tasks.data.folds import Indices, encode_values, merge_partitions
-from tasks.grouping.inference import split_class_sized_sets
-from tasks.grouping.near_copies import STRICT_DISTANCE_RATIO, Descriptors, find_copy_pairs, find_near_copies
 
 
 class StoredSample(NamedTuple):
@@ -43,13 +41,13 @@ def extend_folds(
     dataset: Dataset,
     matches: Sequence[StoredSample | None],
     removed: Sequence[StoredSample],
-    descriptors: Descriptors,
+    copy_sets: Indices,
     fold_count: int,
 ) -> tuple[list[str] | None, Indices]:
     """Return the groups and the folds. Stored samples keep their folds, and new ones join related samples.
 
     Fold models may have been trained on `removed` samples, so those still bind their relatives.
-    descriptors: of the dataset's samples, followed by those of `removed`.
+    copy_sets: of the dataset's samples, followed by those of `removed`.
     """
     stored = [*matches, *removed]
     sample_count = len(matches)
@@ -71,20 +69,13 @@ def extend_folds(
                 f"but are in folds {first.fold} and {sample.fold}"
             )
 
-    joined = units
-    if len(anchors) <= units.max():
-        labels = encode_values([*dataset.labels, *(sample.label for sample in removed)])
-        joined = _join_near_copies(
-            units, anchors, split_class_sized_sets(find_near_copies(descriptors), labels)
-        )
+    joined = _join_near_copies(units, anchors, copy_sets)
     folds_by_unit = {unit: sample.fold for unit, sample in zip(joined, stored, strict=True) if sample}
     folds_by_id = {sample.sample: sample.fold for sample in removed}
     for unit, name in zip(joined, dataset.ids, strict=False):
         if name in folds_by_id:  # A file that was replaced probably shows the same specimen.
             folds_by_unit.setdefault(unit, folds_by_id[name])
     folds = _assign_new_units(joined[:sample_count], encode_values(dataset.labels), folds_by_unit, fold_count)
-    if not all(matches):
-        _check_new_copies(ids, stored, [*folds, *(sample.fold for sample in removed)], descriptors)
     if not any(stored_groups) and not dataset.groups and (joined == units).all():
         return None, folds
     names: dict[int, str] = {}
@@ -107,22 +98,6 @@ def follow_renamed_groups(dataset: Dataset, stored: Sequence[StoredSample]) -> l
             current_names[sample.group].add(declared_by_digest[sample.pixels])
     new_names = {group: names.pop() for group, names in current_names.items() if len(names) == 1}
     return [sample._replace(group=new_names.get(sample.group or "", sample.group)) for sample in stored]
-
-
-def _check_new_copies(
-    ids: Sequence[str], stored: Sequence[StoredSample | None], folds: Sequence[int], descriptors: Descriptors
-) -> None:
-    """Raise FoldConflictError if a new sample shares a fold with none of its stored near copies."""
-    copies = defaultdict(list)
-    for row, other in find_copy_pairs(descriptors, STRICT_DISTANCE_RATIO).tolist():
-        if not stored[row] and stored[other]:
-            copies[row].append(other)
-    for row, others in copies.items():
-        if all(folds[other] != folds[row] for other in others):
-            raise FoldConflictError(
-                f"{ids[row]} is a near copy of {ids[others[0]]} in fold {folds[others[0]]}, "
-                f"but its group is in fold {folds[row]}; remove it or correct its group"
-            )
 
 
 def _join_near_copies(units: Indices, anchors: dict[int, int], copy_sets: Indices) -> Indices:

@@ -6,7 +6,7 @@ from scipy.ndimage import gaussian_filter
 
 from search.config.settings import Settings
 from search.storage.backend import Store
-from search.storage.run_data import continue_stored_data, split_new_data
+from search.storage.run_data import reconcile_samples
 from search.storage.run_directory import RunDirectory
 from tasks.data.dataset import load_dataset
 from tasks.data.resize import Shape
@@ -32,7 +32,7 @@ def load_images(images, groups):
 def store_data(directory, data):
     run_directory = RunDirectory(Store(directory, directory), data, Settings())
     run_directory.initialize_files()
-    return lambda dataset: continue_stored_data(
+    return lambda dataset: reconcile_samples(
         dataset, Settings(), 2, run_directory.store, run_directory.record
     )
 
@@ -43,7 +43,7 @@ def get_group_folds(data):
 
 @pytest.fixture
 def first():
-    return split_new_data(load_images(IMAGES[:40], PATIENTS), Settings(), 2)
+    return reconcile_samples(load_images(IMAGES[:40], PATIENTS), Settings(), 2, None, None)
 
 
 def test_a_new_near_copy_under_a_group_of_another_fold_is_refused(first, tmp_path):

@@ -2,13 +2,12 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.ndimage import gaussian_filter
 
 from tasks.data.dataset import load_dataset
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import list_samples
-from tasks.grouping import near_copies
 from tasks.grouping.inference import infer_groups
 
 
@@ -45,8 +44,10 @@ def get_partition(groups_by_id):
         compress_image,
         lambda image: image.resize((70, 60)),
         lambda image: image.point(lambda value: int(200 * (value / 255) ** 0.7)),
-        lambda image: image.crop((1, 0, 47, 47)),
-        *(lambda image, method=method: compress_image(image.transpose(method)) for method in Image.Transpose),
+        lambda image: image.crop((4, 0, 48, 44)),
+        lambda image: image.rotate(5, Image.Resampling.BILINEAR),
+        lambda image: compress_image(image.transpose(Image.Transpose.TRANSVERSE)),
+        lambda image: ImageOps.mirror(image).rotate(130, Image.Resampling.BILINEAR),
     ],
 )
 def test_a_near_copy_joins_its_original_whatever_its_label(tmp_path, transform):
@@ -59,23 +60,11 @@ def test_a_near_copy_joins_its_original_whatever_its_label(tmp_path, transform):
     assert get_partition(infer_groups_by_id(tmp_path, images)) == get_partition(expected)
 
 
-def test_copies_are_found_across_blocks(monkeypatch):
-    monkeypatch.setattr(near_copies, "_MAX_BLOCK_SIZE", 100)
-    rng = np.random.default_rng(0)
-    originals = np.array([make_texture(rng, size=32) for _ in range(300)])[:, None]
-    copies = np.rot90(originals, axes=(2, 3)) + rng.normal(0, 1, originals.shape)
-    set_indices = near_copies.find_near_copies(
-        near_copies.compute_descriptors(np.concatenate([originals, copies]))
-    )
-    assert len(set(set_indices[:300])) == 300
-    assert np.mean(set_indices[:300] == set_indices[300:]) > 0.99
-
-
 @pytest.mark.parametrize(
     "template",
     [
         "{label}/P{patient}_{index}.png",
-        "{label}/scan-{patient}-{index}.png",
+        "{label}/img-{patient}-{index}.png",
         "{label}/{patient}/x{index}.png",
     ],
 )
@@ -93,19 +82,26 @@ def test_names_are_groups_only_if_their_samples_look_alike(tmp_path, template, p
     assert infer_groups_by_id(tmp_path, {}, use_names=False) is None
 
 
-def test_runs_of_file_numbers_join_an_exposure_that_is_no_near_copy(tmp_path):
+@pytest.mark.parametrize(("prefix", "patient_effect"), [("patient", 0), ("P", 9)])
+def test_sixteen_patients_are_groups_by_their_word_or_their_pixels(tmp_path, prefix, patient_effect):
     rng = np.random.default_rng(0)
     images, expected = {}, {}
-    for specimen in range(30):
-        pixels = np.array(make_texture(rng), float)
-        for index, noise in enumerate([0, 0.05, 0.05, 1.5]):
-            name = f"{'ab'[specimen % 2]}/{1000 * specimen + 10 * index}.png"
-            images[name] = Image.fromarray(
-                (pixels + noise * (np.array(make_texture(rng)) - 128.0)).clip(0, 255).astype(np.uint8)
-            )
-            expected[name] = specimen
+    for patient in range(16):
+        for index in range(6):
+            name = f"{'ab'[patient < 7]}/{prefix}{patient:02}_{index}.png"
+            images[name] = make_texture(rng, 60 + patient_effect * patient)
+            expected[name] = patient
     assert get_partition(infer_groups_by_id(tmp_path, images)) == get_partition(expected)
-    assert len(get_partition(infer_groups_by_id(tmp_path, {}, use_names=False))) > 50
+
+
+def test_six_exposure_settings_are_not_groups(tmp_path):
+    rng = np.random.default_rng(0)
+    images = {
+        f"{'ab'[index % 2]}/exp{setting}_{index}.png": make_texture(rng, 50 + 25 * setting)
+        for setting in range(6)
+        for index in range(16)
+    }
+    assert infer_groups_by_id(tmp_path, images) is None
 
 
 @pytest.mark.parametrize(("group_count", "expected_count"), [(20, 19), (2, 2)])

@@ -31,7 +31,7 @@ def test_no_group_spans_folds_over_time_and_stored_samples_keep_theirs(rows):
     }
     dataset = create_dataset(by_state["new"] + by_state["kept"])
     matches = match_samples(dataset, by_state["kept"] + by_state["removed"])
-    groups, folds = extend_folds(dataset, matches, by_state["removed"], np.zeros((len(samples), 12, 12)), 3)
+    groups, folds = extend_folds(dataset, matches, by_state["removed"], np.arange(len(samples)), 3)
     assert groups == dataset.groups
     pairs = {
         *zip(groups, folds, strict=True),
@@ -44,6 +44,6 @@ def test_new_samples_balance_each_class_over_the_folds():
     stored = [StoredSample(f"s{row}", "a", f"g{row}", 0, f"d{row}", b"") for row in range(4)]
     new = [StoredSample(f"n{row}", "ab"[row >= 4], f"h{row}", -1, f"e{row}", b"") for row in range(8)]
     dataset = create_dataset(stored + new)
-    _, folds = extend_folds(dataset, match_samples(dataset, stored), [], np.zeros((12, 12, 12)), 2)
+    _, folds = extend_folds(dataset, match_samples(dataset, stored), [], np.arange(12), 2)
     assert list(folds[4:8]) == [1] * 4
     assert sorted(folds[8:]) == [0, 0, 1, 1]
