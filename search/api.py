@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import nullcontext
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,45 +36,44 @@ def run_search(
     """Run or resume a search in the run directory `out`. `ensemble.load(out)` loads the result.
 
     `data` and `test` are paths or addresses, or else one array or path for each sample, with their labels.
+    With a path, `labels` and `groups` are the options --labels and --groups.
     `settings` are those of docs/settings.md, such as `budget="10m"` or `backbones=["resnet18"]`.
     Raises `InputError` for bad input, and `UnfinishedError` where the command would exit 1.
     """
     start_time = time.monotonic()
-    has_group_values = not isinstance(groups, str | None)
-    if groups is not None and has_group_values == isinstance(data, str | PathLike):
-        raise InputError(
-            "groups does not match the type of data. Expected a pattern or a column name with a path, "
-            "and one value per sample with arrays."
-        )
-    flags = settings | {"groups": "group" if has_group_values else groups, "labels": "label"}
-    if isinstance(data, str | PathLike):
-        flags["labels"] = labels if isinstance(labels, str) else None
-        labels = None if isinstance(labels, str) else labels
+    is_path = isinstance(data, str | PathLike)
+    for name, value in ("labels", labels), ("groups", groups):
+        if value is not None and isinstance(value, str) != is_path:
+            raise InputError(
+                f"{name} does not match the type of data. Expected a pattern or a column name with a path, "
+                "and one value per sample with arrays."
+            )
+    if labels is None and not is_path:
+        raise InputError("labels is missing. Give labels with arrays, one per sample.")
+    if test is not None and isinstance(test, str | PathLike) != (test_labels is None):
+        raise InputError("Give test_labels with test arrays, one per sample, and none with a path.")
+    # With arrays, any text in the setting `groups` marks the groups as declared.
+    options = (
+        {"labels": labels, "groups": groups} if is_path else {"groups": None if groups is None else "group"}
+    )
+    flags = settings | options
     run_settings = read_settings(preset, Path(config) if config else None, flags)
 
     # Imported here so that --help, and a mistyped flag, do not wait for PyTorch.
     from search.pipeline import run_pipeline
-    from tasks.discovery.arrays import stage_arrays
+    from tasks.discovery.arrays import list_given_samples
+    from tasks.discovery.scan import Manifest
 
-    with ExitStack() as stack:
-        if not logger.hasHandlers():  # A caller that has configured logging receives the messages there.
-            stack.enter_context(log_to_console())
+    def open_source(
+        source: Data, values: Collection[object] | None, sample_groups: Collection[object] | None = None
+    ) -> str | Manifest:
+        if isinstance(source, str | PathLike):
+            return fspath(source)
+        return list_given_samples(source, values, sample_groups, run_settings.layout)
 
-        def resolve_location(
-            source: Data, sample_labels: Collection[object] | None, sample_groups: Collection[object] | None
-        ) -> str:
-            if isinstance(source, str | PathLike) != (sample_labels is None):
-                raise InputError(
-                    "labels or test_labels does not match the type of data. Give labels with arrays, "
-                    "one per sample, and none with a path."
-                )
-            if isinstance(source, str | PathLike):
-                return fspath(source)
-            return fspath(stack.enter_context(stage_arrays(source, label=sample_labels, group=sample_groups)))
-
-        train_location = resolve_location(data, labels, groups if has_group_values else None)
-        test_location = None if test is None else resolve_location(test, test_labels, None)
-        if incomplete_work := run_pipeline(
-            train_location, fspath(out), run_settings, test_location, start_time
-        ):
+    train_source = open_source(data, labels, groups)
+    test_source = None if test is None else open_source(test, test_labels)
+    # A caller that has configured logging receives the messages there.
+    with nullcontext() if logger.hasHandlers() else log_to_console():
+        if incomplete_work := run_pipeline(train_source, fspath(out), run_settings, test_source, start_time):
             raise UnfinishedError("\n".join(incomplete_work))

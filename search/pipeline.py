@@ -93,7 +93,13 @@ def _read_inputs(
     data: Path | Manifest, store: Store, settings: Settings, test: Path | Manifest | None
 ) -> _Inputs:
     """Check the data, and assign its folds. Nothing is written."""
-    manifest = data if isinstance(data, Manifest) else list_samples(data, settings.layout)
+    record = read_started_run(store.path)
+    stored_encoding = record.encoding if record else None
+    manifest = (
+        data
+        if isinstance(data, Manifest)
+        else list_samples(data, settings.layout, stored_encoding=stored_encoding)
+    )
     if isinstance(test, Manifest):
         manifest = replace(manifest, test=test)
         test = None
@@ -102,7 +108,6 @@ def _read_inputs(
         check_run_outputs(store.path, settings, has_test)
     except InputError as error:  # For a remote run, name its address and not the working copy.
         raise InputError(str(error).replace(str(store.path), str(store.location), 1)) from None
-    record = read_started_run(store.path)
     sample_cache = SampleCache(store.path / FEATURES_DIRECTORY)
     dataset = load_dataset(manifest, [], cache=sample_cache)
     fold_count = settings.folds or (

@@ -62,6 +62,12 @@ def main(
         bool | None, Option("--distill", description="Also distill the ensemble into one small network.")
     ] = None,
     seed: Annotated[int | None, Option(description="The seed of the folds and of the first network.")] = None,
+    allow_removal: Annotated[
+        bool | None,
+        Option(
+            "--allow-removal", description="Update the run although a class has lost most of its samples."
+        ),
+    ] = None,
     gpus_per_trial: Annotated[
         float | None, Option(description="The GPU fraction of a trial; 0 for the CPU.")
     ] = None,

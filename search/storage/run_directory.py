@@ -123,6 +123,7 @@ class RunDirectory:
             encoding=dataset.encoding,
             color_mode=dataset.color_mode,
             layout=settings.layout,
+            description=dataset.description,
             selection=settings.selection,
             steered=previous_record.steered if previous_record else (),
             timing=previous_record.timing if previous_record else None,

@@ -1,9 +1,7 @@
 """Listing the samples of a directory or a label table, without decoding pixels."""
 
 import re
-import statistics
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -26,10 +24,8 @@ from tasks.discovery.splits import separate_test_samples
 from tasks.discovery.table_search import list_inner_table_samples
 from tasks.discovery.walk import get_conversion_advice, is_image_file, list_image_files
 from tasks.formats.encoding import Encoding
-from tasks.formats.images import open_image
 from tasks.io.tables import TABLE_SUFFIXES
 from tasks.runtime.errors import InputError
-from tasks.runtime.parallel import map_in_processes
 from tasks.runtime.text import find_majority, format_list, normalize_unicode
 
 _MAX_PROBLEMS_SHOWN = 40
@@ -191,23 +187,3 @@ def create_input_error(problems: list[str]) -> InputError:
     if len(problems) > _MAX_PROBLEMS_SHOWN:
         lines.append("… `ensemble-search check DATA --json` lists them all.")
     return InputError("\n  ".join(lines))
-
-
-def compute_median_side(manifest: Manifest) -> int:
-    """Return the median of the samples' longer sides, in px.
-
-    All samples are measured, so that the result does not depend on file names.
-    """
-    sides = [max(sample.image.frames.shape[2:]) for sample in manifest.samples if sample.image]
-    sides += map_in_processes(_read_longer_side, [sample.files for sample in manifest.samples])
-    return statistics.median_low([side for side in sides if side] or [1])
-
-
-def _read_longer_side(files: tuple[Path, ...]) -> int:
-    """Return the longest side among `files`, to which bands are resampled, or 0 if none is readable."""
-    side = 0
-    for path in files:
-        # An unreadable file is reported during decoding, with all other problems.
-        with suppress(InputError), open_image(path) as image:
-            side = max(side, image.height, image.width)
-    return side

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,12 +46,14 @@ def list_inner_table_samples(root: Path, files: list[Sample], listing: Listing) 
             path for path in paths if path.suffix == ".parquet" or path.stat().st_size < _MAX_TABLE_BYTES
         ]
     shards, tables, errors = _read_tables(paths, files, listing)
-    if errors and not has_classes and listing.labelled and not layout.labels:
-        shard_errors = [error for path, error in errors.items() if path.suffix == ".parquet"]
-        if shard_errors or (files and not (shards or tables)):
-            raise max(
-                shard_errors or errors.values(), key=lambda error: isinstance(error, AnnotationFormatError)
-            )
+    if errors and listing.labelled and not (has_classes or layout.labels):
+        fatal = [
+            error for path, error in errors.items() if path.suffix == ".parquet" or not (shards or tables)
+        ]
+        if fatal:
+            raise max(fatal, key=lambda error: isinstance(error, AnnotationFormatError))
+    if listing.labelled and (unread := [path for path in errors if path.suffix not in (".json", ".xml")]):
+        listing.diagnostics.notes.append(f"A possible label table is not read: {errors[unread[0]]}")
     is_selected = layout.path_column or layout.label_column or layout.where or not files
     is_selected = is_selected or any(layout.labels in table.columns for table in tables.values())
     if not (shards or tables) or (layout.labels and not is_selected):
@@ -108,11 +111,20 @@ def _read_tables(
     return shards, {} if shards else tables, errors
 
 
+def _find_base(table_path: Path, root: Path, images: Iterable[Path]) -> Path:
+    """Return the directory of the table if it contains images, and otherwise `root`."""
+    return table_path.parent if any(image.is_relative_to(table_path.parent) for image in images) else root
+
+
 def _find_conflict(table: Table, root: Path, classes: dict[Path, str], listing: Listing) -> str | None:
     """Return the label column of `table`, or a possible one, if it says more than the class directories."""
     probe = Listing(listing.layout, labelled=False)
     try:
-        samples = [s for s in list_table_samples(table, root, probe) if s.files[0] in classes]
+        samples = [
+            s
+            for s in list_table_samples(table, _find_base(table.path, root, classes), probe)
+            if s.files[0] in classes
+        ]
     except InputError:
         return next(iter(table.find_columns(*LABEL_HEADERS)), None)
 
@@ -147,7 +159,7 @@ def _join_tables(
         prefix = f"{stems[path]}/" if len(tables) > 1 else ""
         try:
             if table:
-                base = path.parent if any(path.parent in file.files[0].parents for file in files) else root
+                base = _find_base(path, root, (file.files[0] for file in files))
                 prefix = "" if base == root else f"{base.relative_to(root).as_posix()}/"
                 table_samples = list_table_samples(table, base, listing)
             else:

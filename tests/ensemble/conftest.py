@@ -47,7 +47,7 @@ def write_run():
     from search.storage.run_directory import RunDirectory
     from tasks.colorizations.builtin import colorize_dataset
     from tasks.data.dataset import load_dataset
-    from tasks.discovery.scan import list_samples
+    from tasks.discovery.scan import Manifest, list_samples
     from tasks.pretrained import convert_to_half
     from tasks.recipe import Candidate, Recipe
     from tasks.training.runner import TrialRunner
@@ -68,7 +68,8 @@ def write_run():
         )
         settings = Settings(**settings)
         shapes = {candidate.recipe.shape for candidate in selected + unselected}
-        dataset = load_dataset(list_samples(data, settings.layout), shapes)
+        manifest = data if isinstance(data, Manifest) else list_samples(data, settings.layout)
+        dataset = load_dataset(manifest, shapes)
         run_directory = RunDirectory(
             Store(path, path), RunData(dataset, np.arange(len(dataset.ids)) % 2), settings
         )
@@ -157,10 +158,11 @@ def make_shell_stacks():
 @pytest.fixture(scope="session")
 def uint16_run(write_run, make_shell_stacks, tmp_path_factory):
     """Return a run trained on 16-bit channels, each with a different offset."""
-    from tasks.discovery.arrays import stage_arrays
+    from tasks.discovery.arrays import list_given_samples
 
     stacks, labels = make_shell_stacks(36, 0)
     stacks = (4000 * stacks + 100 * np.arange(6)[:, None, None]).astype(np.uint16)
     selected = [{"colorization": "channels", "frozen": True, "heads": ("ridge",), "fit": "squash"}]
-    with stage_arrays(stacks, label=labels) as table_path:
-        return write_run(tmp_path_factory.mktemp("uint16_run"), table_path, selected, folds=(0,))
+    return write_run(
+        tmp_path_factory.mktemp("uint16_run"), list_given_samples(stacks, labels), selected, folds=(0,)
+    )

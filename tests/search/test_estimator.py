@@ -12,6 +12,8 @@ from sklearn.model_selection import cross_val_score
 import ensemble
 from search import EnsembleSearchClassifier, InputError
 
+pytestmark = pytest.mark.usefixtures("without_ray")
+
 RECIPE = {"size": 16, "drop_stages": 3, "turns": 1, "frozen": True, "heads": ["ridge"]}
 
 
@@ -61,6 +63,20 @@ def test_an_estimator_on_paths_keeps_the_labels_type_and_survives_pickling(sampl
     gc.collect()
     images = [np.asarray(Image.open(path)) for path in (paths[1], paths[-1])]
     np.testing.assert_allclose(pickle.loads(content).predict_proba(images), expected, atol=1e-6)
+
+
+def test_text_labels_keep_their_names_and_no_deleted_path_is_printed(samples, caplog):
+    paths, _ = samples
+    labels = np.array([["1", "10"][index % 2] if index < 24 else "2" for index in range(len(paths))])
+    estimator = create_estimator()
+    estimator.settings["unscored"] = [10]
+    with caplog.at_level("INFO", "ensemble_search"):
+        estimator.fit([Image.open(path) for path in paths], labels)
+    assert "3 classes: 1 12, 2 24, 10 12" in caplog.text
+    assert "fit-" not in caplog.text
+    assert estimator._load_classifier().ensemble.unscored == ("10",)
+    assert estimator.classes_.tolist() == ["1", "10", "2"]
+    assert np.mean((estimator.predict(paths) == "2") == (labels == "2")) > 0.8
 
 
 def test_predicting_before_fitting_raises_the_usual_error():

@@ -7,8 +7,13 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from search.config.settings import Settings
+from search.storage.backend import Store
+from search.storage.run_data import reconcile_samples
 from tasks.check import main
-from tests.tasks.image_files import make_noise, write_image, write_noise_images
+from tasks.diagnostics.summary import summarize_data
+from tasks.discovery.layout import Layout
+from tests.tasks.image_files import load_data, make_noise, write_image, write_noise_images
 
 
 def run_check(*arguments, **options):
@@ -64,6 +69,18 @@ def test_oversized_image_is_rejected_within_two_gigabytes(tmp_path):
     )
     assert process.returncode == 2
     assert "slide.tif is 50,000 × 50,000 px; the limit" in process.stderr
+
+
+def test_check_reports_the_groups_of_a_run(tmp_path):
+    write_noise_images(tmp_path, [f"{'ab'[index % 2]}/{index}.png" for index in range(24)])
+    for index in range(0, 6, 2):
+        Image.open(tmp_path / f"a/{index}.png").resize((64, 64)).save(tmp_path / f"a/{index}.png")
+        Image.open(tmp_path / f"a/{index}.png").save(tmp_path / f"a/copy{index}.jpg", quality=95)
+    summary = summarize_data(tmp_path, Layout())
+    run = reconcile_samples(load_data(tmp_path), Settings(), 3, Store(tmp_path, tmp_path), None)
+    assert summary.train.groups == run.dataset.groups
+    assert summary.to_json()["groups"] == 24
+    assert summary.to_json()["sources"]["groups"] == run.grouping.describe()
 
 
 def test_preview_shows_each_class(tmp_path):

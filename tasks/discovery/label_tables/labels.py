@@ -1,6 +1,7 @@
 """Labels that are not one class name per sample: one-hot columns, several labels, and continuous values."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,18 @@ def read_label(row: Mapping[str, str], columns: Sequence[str], *, is_strict: boo
     return names[0] if len(names) == 1 else None
 
 
+def _normalize_spelling(value: str) -> str:
+    text = re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFKC", value).split()))
+    return text.casefold() if len(text) > 2 else text  # Case can be significant in alleles, such as Aa.
+
+
+def get_comparison_key(value: str) -> str | float:
+    """Return a key that is equal for spellings of one value, such as 1.5 and 1,50, but not 7 and 007."""
+    text = _normalize_spelling(value)
+    is_number = _NUMBER_PATTERN.fullmatch(text) and not re.match(r"0\d|\d{16}", text)
+    return float(text.replace(",", ".")) if is_number else text
+
+
 def find_spelling_conflicts(path: Path, samples: Sequence[Sample]) -> list[str]:
     """Return a problem for each set of values that differ only in case, whitespace or a ".0" suffix.
 
@@ -43,9 +56,7 @@ def find_spelling_conflicts(path: Path, samples: Sequence[Sample]) -> list[str]:
     spellings = defaultdict(list)
     for role in ("label", "group", "fold"):
         for value in sorted({getattr(sample, role) for sample in samples} - {None}):
-            key = re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(value.split()))
-            # Case can be significant in values of one or two characters, such as alleles.
-            spellings[role, key.casefold() if len(key) > 2 else key].append(repr(value))
+            spellings[role, _normalize_spelling(value)].append(repr(value))
     return [
         f"{path} has {role}s that differ only in case, whitespace or number format: "
         f"{format_list(variants)}. Use one spelling, or rename one value."

@@ -9,7 +9,7 @@ from pathlib import Path
 from tasks.discovery.derived_images import MASK_PATTERN
 from tasks.discovery.exclusion import EXCLUDED_REASON
 from tasks.discovery.label_tables.columns import EXPECTED_HEADERS, Columns, choose_columns, resolve_column
-from tasks.discovery.label_tables.labels import read_label
+from tasks.discovery.label_tables.labels import get_comparison_key, read_label
 from tasks.discovery.label_tables.path_resolver import PathResolver
 from tasks.discovery.multi_file import complete_ome_sets
 from tasks.discovery.sample import UNLABELLED_REASON, Diagnostics, Listing, Sample
@@ -99,8 +99,8 @@ def _check_mask_columns(table: Table, columns: list[str], samples: list[Sample])
 
 def _compile_conditions(table: Table, listing: Listing) -> Callable[[Row], bool]:
     """Return the predicate of --where. Values of one column are alternatives, and all columns must match."""
-    allowed = defaultdict(set)
-    forbidden = set()
+    allowed: dict[str, set[str]] = defaultdict(set)
+    forbidden: set[tuple[str, str]] = set()
     for condition in listing.layout.where or listing.training.where:
         if condition == "none":
             continue
@@ -109,13 +109,13 @@ def _compile_conditions(table: Table, listing: Listing) -> Callable[[Row], bool]
         if not (listing.layout.where or table.find_columns(match[1])):
             continue
         column = resolve_column(table, match[1].strip(), "--where")
-        value = match[3].strip()
         cells = dict.fromkeys(map(normalize_unicode, table.columns[column]))
+        matches = {cell for cell in cells if get_comparison_key(cell) == get_comparison_key(match[3])}
         if match[2]:
-            forbidden.add((column, value))
-        elif value in cells or listing.labelled or listing.layout.where:
-            allowed[column].add(value)
-        if listing.layout.where and value not in cells:
+            forbidden |= {(column, cell) for cell in matches}
+        elif matches or listing.labelled or listing.layout.where:
+            allowed[column] |= matches
+        if listing.layout.where and not matches:
             listing.diagnostics.notes.append(
                 f"--where '{condition}': {table.path} has only {format_list(map(repr, cells), 10)}."
             )

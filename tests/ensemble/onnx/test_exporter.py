@@ -13,7 +13,8 @@ import ensemble
 from ensemble.export import export_bundle
 from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.data.resize import Shape, resize_stack
-from tasks.discovery.arrays import stage_arrays
+from tasks.discovery.arrays import list_given_samples
+from tasks.discovery.layout import Layout
 from tasks.heads import list_head_names
 
 # Otherwise pytest gives this logger a handler, and PyTorch then writes out every traced graph.
@@ -90,8 +91,8 @@ def test_every_colorization_head_and_orientation_agrees_with_predict(write_run, 
         for name in COLORIZATIONS
         if name != "rgb"
     ]
-    with stage_arrays(stacks[:36], label=labels[:36]) as table_path:
-        run = write_run(tmp_path / "run", table_path, selected, folds=(0,), frames="lights")
+    manifest = list_given_samples(stacks[:36], labels[:36], layout=Layout(frames="lights"))
+    run = write_run(tmp_path / "run", manifest, selected, folds=(0,))
     export_bundle(run, tmp_path / "bundle", onnx=True)
     expected = ensemble.load(run, gpu=False).predict_proba(stacks[36:])
     assert np.ptp(expected[:, 0]) > 0.3

@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from tasks.data.decoding import decode_stack
 from tasks.data.metadata import read_sample
 from tasks.data.resize import Shape
-from tasks.discovery.layout import Layout
-from tasks.discovery.scan import compute_median_side, list_samples
 from tasks.runtime.errors import InputError
 from tests.tasks.image_files import load_data, make_noise, write_image
 
@@ -78,7 +76,7 @@ def test_numbered_bands_are_channels_with_the_size_of_the_finest(tmp_path):
         for band, side in (("B01", 4), ("B02", 8)):
             write_image(tmp_path / sample / f"tile_{band}.tif", make_noise(0, side, side))
     assert load_data(tmp_path).encoding.kind == "channels"
-    assert compute_median_side(list_samples(tmp_path, Layout())) == 8
+    assert load_data(tmp_path).median_side == 8
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((4, 8), np.uint8), ((4, 4, 3), np.uint8), ((4, 4), np.uint16)])

@@ -151,6 +151,14 @@ def test_a_table_that_adds_nothing_to_the_directories_is_ignored(tmp_path, heade
     assert get_labels(list_valid_samples(tmp_path)) == {name: name[:6] for name in PLATE_FILES}
 
 
+def test_a_table_in_each_directory_names_the_files_next_to_it(tmp_path):
+    write_noise_images(tmp_path, ["p/0.png", "p/1.png", "q/0.png", "q/1.png"])
+    for plate, labels in ("p", "ab"), ("q", "ba"):
+        write_rows(tmp_path / plate / "labels.csv", ("id", "label"), *enumerate(labels))
+    manifest, _ = follow_advice(tmp_path, r"the table p/labels\.csv")
+    assert get_labels(manifest) == {"p/0.png": "a", "p/1.png": "b", "q/0.png": "b", "q/1.png": "a"}
+
+
 def test_tables_are_read_if_there_are_no_class_directories(tmp_path):
     write_noise_images(tmp_path, ["train/0.png", "train/1.png", "test/0.png"])
     for split, labels in ("train", "ab"), ("test", "b"):

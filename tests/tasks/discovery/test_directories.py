@@ -6,7 +6,7 @@ import pytest
 from tasks.data.dataset import load_dataset
 from tasks.data.description import format_dataset
 from tasks.discovery.layout import Layout
-from tasks.discovery.scan import compute_median_side, list_samples
+from tasks.discovery.scan import list_samples
 from tasks.formats.encoding import Encoding
 from tasks.runtime.errors import InputError
 from tests.tasks.image_files import (
@@ -230,8 +230,7 @@ def test_encoding_distinguishes_sample_directories_from_frame_directories(tmp_pa
 def test_median_side_uses_the_longer_sides(tmp_path):
     for name, size in {"a/1.png": (5, 30), "a/2.tif": (20, 10), "b/3.png": (9, 9)}.items():
         write_image(tmp_path / name, make_noise(0, *size))
-    (tmp_path / "b/empty.png").touch()
-    assert compute_median_side(list_samples(tmp_path, Layout())) == 20
+    assert load_data(tmp_path).median_side == 20
 
 
 def test_foraminifera_load_in_the_layout_of_their_archive(tmp_path, real_data):

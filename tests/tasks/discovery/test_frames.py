@@ -15,8 +15,8 @@ from tests.tasks.formats.readers.test_dicom import write_dicom
 from tests.tasks.image_files import NATIVE_SHAPE, load_data, make_noise, write_noise_images
 
 
-def write_channel_table(root, channels):
-    rows = [[*(f"{label}/f_{channel}.png" for channel in channels), label] for label in "ab"]
+def write_channel_table(root, channels, labels="ab"):
+    rows = [[*(f"{label}/f_{channel}.png" for channel in channels), label] for label in labels]
     return write_rows(root / "sheet.csv", [*(f"FileName_{channel}" for channel in channels), "label"], *rows)
 
 

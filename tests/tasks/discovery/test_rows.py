@@ -45,6 +45,12 @@ def test_invalid_where_error_states_the_cause(table, where, message):
         list_valid_samples(table, where=where)
 
 
+def test_where_matches_every_spelling_of_a_value(table):
+    doses = ["1.5", "1.50", '"1,5"', "15e-1", "\uff11.\uff15", "15"]
+    write_rows(table, ("id", "label", "dose"), *((index, "a", dose) for index, dose in enumerate(doses)))
+    assert list(get_labels(list_valid_samples(table, where="dose!=1.5"))) == ["5.png"]
+
+
 def test_new_data_follows_the_columns_of_the_run_that_it_has(table):
     training = list_valid_samples(table, label_column="stain", where=["label=a"]).description
     other = write_rows(table.with_name("new.csv"), ("file", "stain"), (1, "x"))
