@@ -128,7 +128,7 @@ def _strip_paths(record: RunRecord) -> RunRecord:
     layout = Layout(
         **record.layout.model_dump(exclude={"images", "exclude", "where", "groups", "test_split"})
     )
-    description = record.description and record.description.model_copy(update={"sources": {}})
+    description = record.description and record.description.model_copy(update={"sources": {}, "where": ()})
     return record.model_copy(
         update={"settings": {}, "steered": (), "layout": layout, "description": description, "data": None}
     )

@@ -39,8 +39,8 @@ def list_given_samples(
     is_path_list = all(isinstance(item, str | PathLike) for item in items)
     if not len(items):
         raise InputError("There are no samples. Pass one array for each image or stack.")
-    is_numeric = isinstance(items, np.ndarray) and items.dtype.kind in "buif"
-    if is_numeric and (len(shape := np.shape(items)) < 3 or shape[2:] in ((1,), (3,), (4,))):
+    shape = items.shape if isinstance(items, np.ndarray) and items.dtype.kind in "buif" else None
+    if shape and (len(shape) < 3 or shape[2:] in ((1,), (3,), (4,))):
         raise InputError(f"An array of shape {shape} is not a list of images. For one image, pass [image].")
     listing = Listing(layout or Layout(), labels is not None, encoding)
     listing.description.sources["files"] = "the list of samples"

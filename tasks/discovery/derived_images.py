@@ -26,7 +26,7 @@ def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagno
     if layout.subfolders == "frames" or "mask" in (layout.stack or "").lower():
         return files
     roles = _assign_roles(files)
-    derived = {}
+    derived: dict[str, str] = {}
     for role, pairs in roles.items():
         paired = [(file, other) for file, other in pairs if other]
         is_named_mask = bool(MASK_PATTERN.search(role.rpartition(".")[0]))
@@ -80,7 +80,7 @@ def _assign_roles(files: Sequence[Sample]) -> dict[str, list[tuple[Sample, Sampl
     for file, (directory, words, role_words, suffix) in zip(files, names, strict=True):
         role = " ".join([*role_words, *filter(recurring.__contains__, words)]) + suffix
         files_by_key[directory, *(word for word in words if word not in recurring)][role].append(file)
-    roles = defaultdict(list)
+    roles: dict[str, list[tuple[Sample, Sample | None]]] = defaultdict(list)
     for files_by_role in files_by_key.values():
         for role, members in files_by_role.items():
             other_roles = sorted(files_by_role.keys() - {role}, key=len)

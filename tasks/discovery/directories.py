@@ -154,7 +154,7 @@ def _skip_nested_copies(
 ) -> list[Sample]:
     """Return `files` without each directory that repeats the class directories next to it."""
     top_names = {(split, parts[0]) for split, parts in locations.values() if parts}
-    nested_names = defaultdict(set)
+    nested_names: dict[tuple[str, str], set[str]] = defaultdict(set)
     for directory, (split, parts) in locations.items():
         if names := {name for name in parts[1:] if (split, name) in top_names and name != parts[0]}:
             nested_names[directory.removesuffix("/".join(parts)), parts[0]] |= names
@@ -207,7 +207,8 @@ def _are_stacks(stacks: list[Sample], directories: dict[str, list[Sample]], list
     is_series = find_majority([stack.is_series for stack in stacks])
     if not is_series and (find_majority(file_counts) == 1 or min(file_counts) > MAX_FRAMES):
         return False
-    if is_series or listing.layout.frames or find_majority([get_frame_names(stack) for stack in stacks]):
+    common_names = find_majority([get_frame_names(stack) for stack in stacks])
+    if is_series or listing.layout.frames or common_names:
         diagnostics.has_inferred_frames = not listing.layout.frames
         diagnostics.notes.append(
             "Each subdirectory is one sample. If it contains separate images, pass --subfolders images."

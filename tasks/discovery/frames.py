@@ -41,11 +41,15 @@ def _strip_common_words(names: Sequence[str]) -> tuple[str, ...]:
     )
 
 
+def _is_dicom(sample: Sample) -> bool:
+    return find_reader_by_name(sample.files[0].name) in (DICOM, None)
+
+
 def is_numbered(sample: Sample) -> bool:
     """Return whether `sample` is a directory whose frame names are numbers, but not of bands or slices."""
     return (
         sample.is_directory
-        and find_reader_by_name(sample.files[0].name) not in (DICOM, None)
+        and not _is_dicom(sample)
         and all(map(str.isdecimal, get_frame_names(sample)))
         and not all(_BAND_PATTERN.search(path.stem) for path in sample.files)
     )
@@ -96,6 +100,10 @@ def resample_series(
     samples: list[Sample], listing: Listing, encoding: Encoding | None, train_count: int
 ) -> list[Sample]:
     """Return `samples` with the nearest slices of each DICOM series at the run's or the median depth."""
+    if mixed_ids := [s.id for s in samples if s.is_directory and not s.is_series and _is_dicom(s)]:
+        listing.diagnostics.notes.append(
+            f"Not one DICOM series, so the frames are in the order of their names: {format_list(mixed_ids)}."
+        )
     if not (lengths := sorted(len(sample.files) for sample in samples[:train_count] if sample.is_series)):
         return samples
     depth = encoding.channels if encoding else min(statistics.median_high(lengths), MAX_FRAMES)

@@ -39,7 +39,7 @@ class Description(BaseModel):
     """How the data was read. `check` prints it, a run stores it, and new data is read alike."""
 
     sources: dict[str, str] = {}  # files, labels, groups, folds, splits or channels → a noun phrase
-    path_column: str | None = None
+    path_column: str | None = None  # Unless it is a single inferred one, which new data infers again.
     label_column: str | None = None
     group_column: str | None = None
     where: tuple[str, ...] = ()

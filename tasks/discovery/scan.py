@@ -106,7 +106,7 @@ def create_manifest(
         listing.description.sources["channels"] = f"the names {format_list(channel_names, 20)}"
     diagnostics = listing.diagnostics
     diagnostics.skipped = {restore_paths(path): reason for path, reason in diagnostics.skipped.items()}
-    if listing.is_training or listing.description.path_column:
+    if listing.is_training or samples[0].cells:
         diagnostics.notes.insert(0, f"Read {listing.description.format_text()}.")
     diagnostics.notes = list(dict.fromkeys(map(restore_paths, diagnostics.notes)))
     test = Manifest(data, matched[len(samples) :], Diagnostics(), frame_kind, True) if test_samples else None

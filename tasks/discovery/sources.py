@@ -107,9 +107,10 @@ def _infer_sources(samples: list[Sample], listing: Listing) -> tuple[str, list[s
 
     A later column replaces it if it contains each of its groups, as a plate of whole patients does.
     """
-    used_columns = (listing.description.label_column, listing.description.path_column)
     ranks = {name: rank for name in _list_columns(samples) if (rank := get_source_rank(name)) is not None}
-    names = sorted((name for name in ranks if name not in used_columns), key=ranks.__getitem__)
+    names = sorted(
+        (name for name in ranks if name != listing.description.label_column), key=ranks.__getitem__
+    )
     if names and ranks[names[0]] == 0:
         return names[0], _read_column(samples, names[0])
     if (column := listing.training.group_column) and column in names:

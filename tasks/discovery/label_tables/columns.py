@@ -48,6 +48,8 @@ def choose_columns(table: Table, listing: Listing, paths: list[str] | None = Non
         raise InputError(f"{table.path} has a header but no rows. Add one row per sample.")
     layout = listing.layout
     label_option = layout.label_column or _inherit_option(table, listing.training.label_column)
+    if layout.labels and layout.label_column:
+        raise InputError("--labels and --label-column both name the labels. Pass one of them.")
     if layout.labels:
         label_option = next(
             (name for name in table.columns if name.casefold() == layout.labels.casefold()), None
@@ -74,7 +76,7 @@ def choose_columns(table: Table, listing: Listing, paths: list[str] | None = Non
         labels = _infer_label_columns(table, [name for name in table.columns if name not in used], listing)
 
     description = listing.description
-    description.path_column = ",".join(paths)
+    description.path_column = ",".join(paths) if path_option or paths[1:] else None
     description.label_column = ",".join(labels) or description.label_column
     for role, names in ("files", paths), ("labels", labels), ("folds", [fold]), ("splits", [split]):
         if any(names):

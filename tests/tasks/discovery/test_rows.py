@@ -60,6 +60,12 @@ def test_new_data_follows_the_columns_of_the_run_that_it_has(table):
         assert get_labels(list_samples(path, test_layout, encoding=ENCODING)) == expected
 
 
+def test_new_data_prefers_its_own_paths_to_an_inferred_id_column(table):
+    training = list_valid_samples(table).description
+    write_rows(table, ("id", "file"), (1, "4.png"))
+    assert get_labels(list_samples(table, Layout(), labelled=False, training=training)) == {"4.png": None}
+
+
 def test_a_label_column_has_no_other_role(table):
     manifest = list_valid_samples(table, label_column="fold")
     assert [(sample.label, sample.fold) for sample in manifest.samples] == [(name, None) for name in "012012"]
