@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ensemble.artifacts.member_names import parse_member_name
 from ensemble.artifacts.schema import Ensemble
-from tasks.backbone_names import get_timm_name
+from tasks.backbone_names import STATISTICS_BACKBONE, get_timm_name
 from tasks.models.checkpoint import get_trial_weights_path, read_candidate
 from tasks.recipe import Candidate, Recipe
 from tasks.runtime.errors import InputError
@@ -21,6 +21,8 @@ _HEAD_DESCRIPTIONS = {
     "kernel_rbf": "RBF kernel ridge regression",
     "kernel_final": "RBF kernel ridge regression on the final features",
     "kernel_outlier": "RBF kernel ridge regression on the most unusual patches",
+    "kernel_rank": "RBF kernel ridge regression on the ranks of the features",
+    "extra_trees": "extremely randomized trees",
 }
 
 
@@ -48,6 +50,8 @@ def describe_members(directory: Path, ensemble: Ensemble, folds: tuple[int, ...]
 
 def _describe_network(candidate: Candidate) -> str:
     recipe = candidate.recipe
+    if candidate.backbone == STATISTICS_BACKBONE:
+        return f"Band statistics were computed from “{candidate.colorization}” at {recipe.input_size} px"
     weights = f"the weights file {candidate.weights}" if candidate.weights else "its pretrained weights"
     stages = f", without its last {format_count(recipe.drop_stages, 'stage')}" if recipe.drop_stages else ""
     pooling = ", pooled at four depths" if recipe.pooling == "depths" else ""
