@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from tasks.discovery.frames import WORD_PATTERN, strip_identifier
 from tasks.discovery.layout import Layout
@@ -16,9 +17,9 @@ _ROLE_WORDS = f"{_MASK_WORDS}|thumbnails?|thumbs?|images?|imgs?|raw"
 MASK_PATTERN = re.compile(rf"(?:{_MASK_WORDS})(?![a-z])")
 # A whole directory name, or a part of a file name.
 _ROLE_PATTERN = re.compile(rf"(?<![^/])(?:{_ROLE_WORDS})/|(?:{_ROLE_WORDS})(?![a-z])(?!.*/)")
-_MASK_NUMBER_PATTERN = re.compile(r"(\d\W?_mask)_\d+$")  # An image can have several masks.
 _SUFFIX_PATTERN = re.compile(r"(?:\.ome|\.nii)?\.\w+$|$")
 _PROBE_COUNT = 5
+_MAX_ROLE_COUNT = 16  # Of one image. The limit keeps the pairing linear.
 
 
 def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagnostics) -> list[Sample]:
@@ -28,19 +29,19 @@ def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagno
     roles = _assign_roles(files)
     derived: dict[str, str] = {}
     for role, pairs in roles.items():
-        paired = [(file, other) for file, other in pairs if other]
+        paired = [(file, others) for file, others in pairs if others]
         is_named_mask = bool(MASK_PATTERN.search(role.rpartition(".")[0]))
         is_named = is_named_mask or "thumb" in role
         # With --stack, an unknown word names a channel, which may be as sparse as a mask.
         if not paired or (2 * len(paired) <= len(pairs) if is_named else layout.stack and role[0] != "."):
             continue
         noun = "thumbnail" if is_named and not is_named_mask else "mask"
-        probes = [(a.files[0], b.files[0]) for a, b in paired[:: max(1, len(paired) // _PROBE_COUNT)]]
+        probes = paired[:: max(1, len(paired) // _PROBE_COUNT)]
         confirmed_count = sum(
-            is_smaller(path, other)
+            any(is_smaller(file.files[0], path) for path in others)
             if noun == "thumbnail"
-            else is_mask(path) and (is_named or not is_mask(other))
-            for path, other in probes
+            else is_mask(file.files[0]) and (is_named or not all(map(is_mask, others)))
+            for file, others in probes
         )
         if 2 * confirmed_count <= len(probes):
             if is_named:
@@ -61,30 +62,29 @@ def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagno
     return [file for file in files if file.id not in derived]
 
 
-def _assign_roles(files: Sequence[Sample]) -> dict[str, list[tuple[Sample, Sample | None]]]:
-    """Return the files of each role, each with a file of another role whose name is otherwise equal.
+def _assign_roles(files: Sequence[Sample]) -> dict[str, list[tuple[Sample, list[Path]]]]:
+    """Return the files of each role, each with the files of other roles whose names are otherwise equal.
 
     A role consists of the suffix and the recurring words of a name: "roi.png" for a/12_roi.png.
     """
     names = []
     for file in files:
         stem, *_ = _SUFFIX_PATTERN.split(file.id.lower(), maxsplit=1)
-        text = _MASK_NUMBER_PATTERN.sub(r"\1", strip_identifier(stem))
+        text = strip_identifier(stem)
         directory, _, name = _ROLE_PATTERN.sub("", text).rpartition("/")
-        names.append(
-            (directory, WORD_PATTERN.findall(name), _ROLE_PATTERN.findall(text), file.id[len(stem) :])
-        )
+        words = WORD_PATTERN.findall(name)
+        names.append((directory, words, _ROLE_PATTERN.findall(text), file.id[len(stem) :]))
     counts = Counter(word for _, words, _, _ in names for word in words if not word.isdecimal())
     recurring = {word for word, count in counts.items() if count > max(2, len(files) / 20)}
-    files_by_key: dict[tuple[str, ...], dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
+    files_by_key: dict[tuple[str, ...], list[tuple[str, Sample]]] = defaultdict(list)
     for file, (directory, words, role_words, suffix) in zip(files, names, strict=True):
         role = " ".join([*role_words, *filter(recurring.__contains__, words)]) + suffix
-        files_by_key[directory, *(word for word in words if word not in recurring)][role].append(file)
-    roles: dict[str, list[tuple[Sample, Sample | None]]] = defaultdict(list)
-    for files_by_role in files_by_key.values():
-        for role, members in files_by_role.items():
-            other_roles = sorted(files_by_role.keys() - {role}, key=len)
-            roles[role] += [
-                (file, files_by_role[other_roles[0]][0] if other_roles else None) for file in members
-            ]
+        files_by_key[directory, *(word for word in words if word not in recurring)].append((role, file))
+    roles: dict[str, list[tuple[Sample, list[Path]]]] = defaultdict(list)
+    for key, members in files_by_key.items():
+        # An image can have several masks: 12_roi_1 and 12_roi_2 pair up with 12.
+        candidates = (files_by_key.get(key[:-1], []) if len(key) > 2 else []) + members
+        paths = {role: file.files[0] for role, file in candidates[:_MAX_ROLE_COUNT]}
+        for role, file in members:
+            roles[role].append((file, [path for other, path in paths.items() if other != role]))
     return roles

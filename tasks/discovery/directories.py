@@ -119,6 +119,7 @@ def _check_class_directories(
             "training split. Rename them, or omit the split with --exclude."
         )
     pairs = {(parts[0], parts[1]) for _, parts in directories.values() if len(parts) > 1}
+    top_names = sorted({name for name, _ in pairs})
     counts = Counter(name for _, name in pairs)
     shared_names = sorted(name for name, count in counts.items() if count > 1)
     if len(shared_names) < 2 or 2 * sum(counts[name] for name in shared_names) <= len(pairs):
@@ -138,12 +139,13 @@ def _check_class_directories(
         return f"--labels '^{'[^/]+/' * index}([^/]+)/'"
 
     message = (
-        f"The top directories ({format_list(sorted({name for name, _ in pairs}))}) have the same "
+        f"The top directories ({format_list(top_names)}) have the same "
         f"subdirectories ({format_list(shared_names)}), so they may be patients, folds or splits. If the "
         f"classes are {inner} and so on, pass {format_option(1)}. If they are {top} and so on, pass "
         f"{format_option(0)}."
     )
-    if has_stacks and (listing.layout.subfolders or all(re.search(r"\d", name) for name in shared_names)):
+    is_numbered_series = len(shared_names) > len(top_names) and all(re.search(r"\d", n) for n in shared_names)
+    if has_stacks and (listing.layout.subfolders or is_numbered_series):
         listing.diagnostics.notes.append(message)  # The specimens are numbered within each class.
     else:
         raise InputError(message)

@@ -75,8 +75,8 @@ def locate_directories(
 def _select_splits(children: dict[str, set[str]], test_split: str | None) -> set[str]:
     """Return the directories that are splits, given the subdirectories of each.
 
-    "train" can also be a class, next to "bus". It is a split if it is alone, or next to a directory that is
-    named like another split or has the same subdirectories.
+    "train" can also be a class, next to "bus". It is a split if another directory is named like a split, or
+    if it has subdirectories, and each other directory has some of the same or none at all.
     """
     parsed = {name: _parse_split_name(name) for name in children}
     train_names = [name for name, (kind, _) in parsed.items() if kind == "train"]
@@ -84,9 +84,13 @@ def _select_splits(children: dict[str, set[str]], test_split: str | None) -> set
         return set()
     # "test_tube" is a class, next to "freight_train".
     named = {name for name, (kind, affixes) in parsed.items() if kind and affixes == parsed[anchor][1]}
-    alike = {name for name in children if len(children[name] & children[anchor]) > 1}
-    is_alone = len(children) == 1 and bool(children[anchor]) and not parsed[anchor][1]
-    if test_split in children or is_alone or len(alike) > 1 or len({parsed[name][0] for name in named}) > 1:
+    is_named = len({parsed[name][0] for name in named}) > 1
+    overlaps = {name: len(names & children[anchor]) for name, names in children.items() if names}
+    # Next to a complete set of splits, one common subdirectory is a coincidence.
+    alike = {name for name, count in overlaps.items() if count > (1 if is_named else 0)}
+    has_twin = sum(count > 1 for count in overlaps.values()) > 1
+    has_classes = len(children[anchor]) > min(1, len(children) - 1) and alike == overlaps.keys()
+    if test_split in children or is_named or has_twin or (has_classes and not parsed[anchor][1]):
         return named | alike | children.keys() & {test_split}
     return set()
 

@@ -35,7 +35,10 @@ def list_inner_table_samples(root: Path, files: list[Sample], listing: Listing) 
     layout = listing.layout
     skipped = listing.diagnostics.skipped
     paths = [Path(name) for name, reason in skipped.items() if reason == NOT_IMAGE_REASON]
-    paths = [path for path in paths if path.suffix.lower() in (*TABLE_SUFFIXES, ".xml") and path.is_file()]
+    suffixes = (*TABLE_SUFFIXES, ".xml")
+    paths = [
+        p for p in paths if (p.suffix.lower() in suffixes or p == root / f"{p.stem}.txt") and p.is_file()
+    ]
     if not paths:
         return None
     locations = locate_directories(set(map(get_parent_id, files)), layout.test_split)
@@ -107,7 +110,8 @@ def _read_tables(
                 if has_files and not {"sample", "prediction", "confidence"} <= columns.keys():
                     tables[path] = table
         except InputError as error:
-            errors[path] = error
+            if path.suffix != ".txt":  # Most are prose.
+                errors[path] = error
     return shards, {} if shards else tables, errors
 
 
@@ -200,9 +204,10 @@ def _check_shards(root: Path, stems: dict[Path, str], splits: set[str], listing:
                 f"{root} lacks {len(missing):,} of {int(total):,} shards: {format_list(missing)}. "
                 f"Download them or, to use the others alone, name each missing one: {options}"
             )
-    train_splits = sorted(name for name in splits if get_split_kind(name) == "train")
-    if len(train_splits) > 1 and not listing.layout.test_split:
+    kinds = Counter(filter(None, map(get_split_kind, splits)))
+    rivals = sorted(name for name in splits if kinds[get_split_kind(name) or ""] > 1)
+    if rivals and not listing.layout.test_split:
         raise InputError(
-            f"{root} has several configurations: {format_list(train_splits)}. Pass the directory of one, "
+            f"{root} has several configurations: {format_list(rivals)}. Pass the directory of one, "
             "omit the others with --exclude, or merge them by naming the test split: --test-split 'none'"
         )

@@ -91,8 +91,14 @@ def test_subdirectories_that_are_declared_groups_are_not_classes(tmp_path):
 
 
 def test_specimens_may_be_numbered_within_each_class(tmp_path):
-    write_noise_images(tmp_path, [f"{a}/s{b}/light{c}.png" for a in "ab" for b in "12" for c in "123"])
-    assert get_labels(list_valid_samples(tmp_path)) == {"a/s1": "a", "a/s2": "a", "b/s1": "b", "b/s2": "b"}
+    write_noise_images(tmp_path, [f"{a}/s{b}/light{c}.png" for a in "ab" for b in "123" for c in "12"])
+    assert get_labels(list_valid_samples(tmp_path)) == {f"{a}/s{b}": a for a in "ab" for b in "123"}
+
+
+def test_patients_whose_classes_look_like_stacks_are_not_classes(tmp_path):
+    write_noise_images(tmp_path, [f"p{a}/{b}/{c}.png" for a in "123" for b in "01" for c in "123"])
+    manifest, _ = follow_advice(tmp_path, "same subdirectories")
+    assert [sample.label for sample in manifest.samples] == list("000111") * 3
 
 
 def test_labels_may_be_part_of_the_file_names(tmp_path):
@@ -113,12 +119,19 @@ def test_a_split_with_an_unknown_name_is_tested_or_trained_on_as_told(tmp_path, 
     assert get_labels(merged) == get_labels(tested) | get_labels(tested.test)
 
 
+def test_a_directory_next_to_the_training_classes_is_no_class(tmp_path):
+    write_noise_images(tmp_path, ["train/a/1.png", "train/b/2.png", "to_predict/3.png"])
+    assert get_labels(list_valid_samples(tmp_path)) == {"train/a/1.png": "a", "train/b/2.png": "b"}
+    tested, _ = follow_advice(write_noise_images(tmp_path, ["eval/a/4.png"]), "may be splits")
+    assert get_labels(tested.test) == {"eval/a/4.png": "a"}
+
+
 def test_splits_may_lie_inside_the_classes(tmp_path):
     names = write_tree(tmp_path, ["a", "b"], ["train", "test"])
     assert get_labels(list_valid_samples(tmp_path).test) == {n: n[0] for n in names if "/test/" in n}
 
 
-@pytest.mark.parametrize("directory", ["val/images", "test/unknown"])
+@pytest.mark.parametrize("directory", ["val/images", "test/unknown", "test"])
 def test_a_split_without_class_directories_is_skipped(tmp_path, directory):
     write_noise_images(tmp_path, ["train/a/images/1.png", "train/b/images/2.png", f"{directory}/3.png"])
     manifest = list_valid_samples(tmp_path)
@@ -180,7 +193,15 @@ def test_a_column_of_masks_is_a_channel_only_on_request(tmp_path, header):
 
 
 @pytest.mark.parametrize(
-    ("image", "mask"), [("{}.png", "{}_lesion.png"), ("{}.png", "roi{}.png"), ("{}_rgb.jpg", "{}_fg.png")]
+    ("image", "mask"),
+    [
+        ("{}.png", "{}_lesion.png"),
+        ("{}.png", "roi{}.png"),
+        ("p1_slice{}.png", "p1_slice{}_roi.png"),
+        ("{}_rgb.jpg", "{}_fg.png"),
+        ("x{}.png", "x{}_1stHO.png"),
+        ("{}_eye.png", "{}_manual1.png"),
+    ],
 )
 def test_masks_with_any_affix_are_skipped(tmp_path, image, mask):
     names = [f"{'ab'[index % 2]}/{image.format(index)}" for index in range(6)]
