@@ -225,6 +225,8 @@ class _Generator(torch.Generator):
 
 
 class _Autocast(torch.autocast):
+    """Unlike CUDA's, this also applies to host tensors, as on a CPU that has bfloat16 instructions."""
+
     def __init__(self, device_type, *args, **kwargs):
         super().__init__("cpu", *args, **kwargs)
 
