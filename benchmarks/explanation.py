@@ -17,9 +17,9 @@ from PIL import Image, ImageDraw
 
 from ensemble import load
 from ensemble.explanation.heat_maps import PICTURE_SHAPE, explain_dataset
-from ensemble.inference.new_data import stage_samples
 from search import run_search
 from tasks.data.dataset import load_dataset
+from tasks.discovery.arrays import list_given_samples
 
 SIDE = 160
 CELL_COUNT = 5  # Along each side. Each disc lies in a cell of its own, at a random offset.
@@ -73,8 +73,8 @@ def measure_hit_rate(run, backbone, recipe, images, labels, centers):
     if not (run / "report.html").exists():
         run_search(images[:TRAIN_COUNT], run, labels=labels[:TRAIN_COUNT], **options)
     classifier = load(run)
-    with stage_samples(images[TRAIN_COUNT:], classifier.record.encoding) as manifest:
-        dataset = load_dataset(manifest, classifier.shapes | {PICTURE_SHAPE}, classifier.record.encoding)
+    manifest = list_given_samples(images[TRAIN_COUNT:], encoding=classifier.record.encoding)
+    dataset = load_dataset(manifest, classifier.shapes | {PICTURE_SHAPE}, classifier.record.encoding)
     predicted = classifier.classify_dataset(dataset).probabilities.argmax(axis=1)
     peaks = [
         (np.array(np.unravel_index(heat_map.argmax(), heat_map.shape)) + 0.5) / heat_map.shape

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ensemble.artifacts.run_record import RunRecord
+from tasks.colorizations.builtin import count_planes
 from tasks.data.dataset import Dataset
 from tasks.features.store import MAX_TUNED_VALUE_COUNT, FeatureStore, get_test_variant
 from tasks.inference.fold_models import FoldModels, Outputs
@@ -24,7 +25,7 @@ def compute_cached_outputs(
 ) -> Outputs | None:
     """Return the outputs of `models`, or None if their features are too large to store."""
     candidate = models.candidate
-    channel_count = models.count_channels(dataset.encoding)
+    channel_count = count_planes(candidate.colorization, dataset.encoding)
     loaded = models.load_models(channel_count)
     shape = loaded[0].network.get_tta_shape(channel_count)
     if not candidate.recipe.frozen and math.prod(shape) > MAX_TUNED_VALUE_COUNT:

@@ -22,7 +22,7 @@ from ensemble.artifacts.run_record import read_run_record
 from ensemble.artifacts.schema import Member, TestScore, read_ensemble
 from ensemble.artifacts.snapshot import read_snapshot
 from ensemble.inference.cached_features import compute_cached_outputs
-from ensemble.inference.new_data import list_new_samples, stage_samples
+from ensemble.inference.new_data import list_new_samples
 from ensemble.inference.predictions import Predictions
 from ensemble.scoring.bootstrap import score_with_interval
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
@@ -39,6 +39,7 @@ from tasks.data.dataset import Dataset, load_dataset
 from tasks.data.description import format_skipped
 from tasks.data.folds import encode_values
 from tasks.data.resize import Shape
+from tasks.discovery.arrays import list_given_samples
 from tasks.discovery.containers.staging import stage_containers
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import Manifest
@@ -149,8 +150,7 @@ class Classifier:
         if isinstance(data, str | PathLike):
             with stage_containers():
                 return self.classify_manifest(list_new_samples(Path(data), layout or Layout(), self.record))
-        with stage_samples(data, self.record.encoding) as manifest:
-            return self.classify_manifest(manifest)
+        return self.classify_manifest(list_given_samples(data, encoding=self.record.encoding))
 
     def classify_manifest(self, manifest: Manifest) -> Predictions:
         encoding = self.record.encoding

@@ -1,19 +1,12 @@
 """Discovery of samples to classify. Their layout defaults to that of the training data."""
 
-from collections.abc import Collection, Generator
-from contextlib import contextmanager
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 
-from numpy.typing import ArrayLike
-
 from ensemble.artifacts.run_record import RunRecord
-from tasks.discovery.arrays import list_given_samples
 from tasks.discovery.layout import Description, Layout
 from tasks.discovery.scan import Manifest, list_samples
 from tasks.discovery.sources import capture_values
-from tasks.formats.encoding import Encoding
 from tasks.runtime.errors import InputError
 
 
@@ -47,9 +40,3 @@ def list_new_samples(data: Path, layout: Layout, record: RunRecord) -> Manifest:
         raise InputError(problems[0])
     samples = [replace(sample, group=group) for sample, group in zip(manifest.samples, groups, strict=True)]
     return replace(manifest, samples=samples)
-
-
-@contextmanager
-def stage_samples(samples: Collection[ArrayLike | PathLike[str]], encoding: Encoding) -> Generator[Manifest]:
-    """Yield the manifest of arrays or paths, in their order. Each sample's id is its index."""
-    yield list_given_samples(samples, encoding=encoding)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ensemble.inference.classifier import Classifier
 from ensemble.scoring.fusion import MIN_RELATIVE_LOGIT
-from tasks.colorizations.builtin import Colorization, apply_colorization, quantize_channels
+from tasks.colorizations.builtin import Colorization, apply_colorization, count_planes, quantize_channels
 from tasks.data.resize import Shape
 from tasks.models.backbone import Backbone
 from tasks.models.network import Network
@@ -23,11 +23,8 @@ class EnsembleModule(nn.Module):
         self.encoding = classifier.record.encoding
         self.shapes = sorted(classifier.shapes)
         self.offset, self.gain = map(torch.from_numpy, self.encoding.get_offset_and_gain())
-        dummy_stack = torch.zeros(1, self.encoding.channels, 16, 16)
         self.loaded_models = {
-            name: models.load_models(
-                self._colorize_stacks(models.candidate.colorization, dummy_stack).shape[1]
-            )
+            name: models.load_models(count_planes(models.candidate.colorization, self.encoding))
             for name, models in classifier.models.items()
         }
         self.tta_transforms = {
@@ -97,10 +94,19 @@ class _TtaTransform:
         grid = torch.stack(torch.meshgrid(coordinates, coordinates, indexing="ij")).expand(
             len(self.matrices), -1, -1, -1
         )
+        permutations = (self.matrices * recipe.zoom).round()
         rows, columns = (
-            apply_transforms(Colorization(), grid, torch.zeros(()), self.matrices).round().long().unbind(1)
+            apply_transforms(Colorization(), grid, torch.zeros(()), permutations).round().long().unbind(1)
         )
         self.source_indices = [source.flatten().clone() for source in rows * recipe.size + columns]
+        # A central magnification is the same linear map (size, size) along each axis.
+        self.zoom_matrix = None
+        if recipe.zoom > 1:
+            identity = torch.eye(recipe.size)[None, None]
+            zoom_rows = torch.tensor([[[1, 0, 0], [0, 1 / recipe.zoom, 0]]])
+            self.zoom_matrix = apply_transforms(Colorization(), identity, torch.zeros(()), zoom_rows)[
+                0, 0
+            ].clone()
 
     def __call__(self, channels: Tensor) -> Tensor:
         """Return the augmented images: (samples, orientations, views, channels, size, size)."""
@@ -119,4 +125,5 @@ class _TtaTransform:
             flat[:, orientation].index_select(3, indices)
             for orientation, indices in enumerate(self.source_indices)
         ]
-        return torch.stack(oriented, 1).view(*batch_shape, *rendered.shape[1:])
+        images = torch.stack(oriented, 1).view(*batch_shape, *rendered.shape[1:])
+        return images if self.zoom_matrix is None else self.zoom_matrix @ images @ self.zoom_matrix.T

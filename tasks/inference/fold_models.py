@@ -1,7 +1,6 @@
 """Loading the fold models of one candidate and applying them to new samples."""
 
 import threading
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy, deepcopy
@@ -15,7 +14,6 @@ from torch import Tensor
 
 from tasks.colorizations.builtin import COLORIZATIONS, colorize_dataset
 from tasks.data.dataset import Dataset
-from tasks.formats.encoding import Encoding
 from tasks.heads import HeadParameters, compute_head_logits, list_parameter_groups
 from tasks.inference.batches import CPU, get_device, map_batches
 from tasks.inference.conv_bn_fusion import find_fusable_pairs, fuse_batch_norms
@@ -160,19 +158,6 @@ class FoldModels:
     ) -> NDArray[np.generic]:
         stacks = dataset.read_stacks(self.candidate.recipe.shape, rows)
         return colorize_dataset(self.candidate.colorization, stacks, dataset.encoding)
-
-    def count_channels(self, encoding: Encoding) -> int:
-        """Return the number of planes of a colorized sample."""
-        stacks = np.zeros((1, encoding.channels, 16, 16), np.uint8)
-        return int(colorize_dataset(self.candidate.colorization, stacks, encoding).shape[1])
-
-    def compute_network_checksum(self, channel_count: int) -> int:
-        """Return a checksum of the networks' weights, which an update of the run does not change."""
-        checksum = 0
-        for network, _ in self.load_models(channel_count):
-            for tensor in network.state_dict().values():
-                checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
-        return checksum
 
     def compute_features(self, channels: NDArray[np.generic], device: torch.device) -> Tensor:
         """Return (samples, networks, orientations, views, features)."""

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, interpolate, one_hot
+from torch.nn.functional import adaptive_avg_pool2d, affine_grid, grid_sample, interpolate, one_hot, pad
 
 from tasks.heads import KERNEL_HEADS
 from tasks.inference.batches import copy_to_device, run_with_cpu_fallback
 from tasks.inference.fold_models import FoldModels, LoadedModel
 from tasks.models.network import Network
 from tasks.models.pooling import pool_depths
-from tasks.models.transforms import apply_transforms
+from tasks.models.transforms import apply_transforms, get_orientation_matrices
 from tasks.runtime.device import as_tensor, map_in_threads, use_full_precision
 
 _GRID_SIZE = 8  # Windows along each side.
@@ -51,7 +51,8 @@ def _compute_maps(
     device: torch.device,
 ) -> NDArray[np.float32]:
     network = copy_to_device(model.network, device)
-    windows = _create_windows().to(device)
+    matrix = get_orientation_matrices(network.recipe)[:1]
+    windows = _create_windows().to(device)  # In the coordinates of the backbone's input.
     # Pooling the feature maps again takes no forward pass, but does not change a class token.
     reads_maps = any(
         head not in KERNEL_HEADS or KERNEL_HEADS[head].subset != "final_features" for head in head_weights
@@ -61,7 +62,7 @@ def _compute_maps(
     def compute_features(sample: Tensor) -> Tensor:
         """Return (windows, orientations, views, features) for one sample."""
         view = torch.zeros(1, dtype=torch.long, device=device)
-        image = apply_transforms(network.colorization, sample, view, torch.eye(2, 3, device=device)[None])
+        image = apply_transforms(network.colorization, sample, view, matrix.to(device))
         occluded: Tensor = network.neck(torch.cat(list(occlude(network, image, windows))))
         if network.get_tta_shape(sample.shape[1])[:2] == (1, 1):
             return occluded[:, None, None]
@@ -85,7 +86,13 @@ def _compute_maps(
 
     batches = torch.arange(len(channels)).split(_BATCH_SIZE)
     maps = torch.cat(list(map_in_threads(compute_batch, batches, None if device.type == "cpu" else 1)))
-    return interpolate(maps, channels.shape[-1], mode="bilinear")[:, 0].numpy()
+    return interpolate(_invert_transform(maps, matrix), channels.shape[-1], mode="bilinear")[:, 0].numpy()
+
+
+def _invert_transform(maps: Tensor, matrix: Tensor) -> Tensor:
+    """Return `maps` of images transformed by `matrix` (1, 2, 3) in the original coordinates, 0 if cropped."""
+    inverse = pad(matrix[:, :, :2].inverse(), (0, 1)).expand(len(maps), 2, 3)
+    return grid_sample(maps, affine_grid(inverse, list(maps.shape), align_corners=False), align_corners=False)
 
 
 def _create_windows() -> Tensor:

@@ -11,13 +11,13 @@ from tasks.discovery.layout import Layout
 from tasks.discovery.scan import list_samples
 
 
-def write_squares(directory, count, seed):
+def write_squares(directory, count, seed, margin=0):
     """Write wide images whose class is the colour of a square. Return its centres as fractions: (y, x)."""
     rng = np.random.default_rng(seed)
     centers = {}
     for index in range(count):
         pixels = rng.integers(90, 130, (32, 48, 3), np.uint8)
-        top, left = rng.integers((22, 38))
+        top, left = rng.integers(margin, (22 - margin, 38 - margin))
         pixels[top : top + 10, left : left + 10] = 255 * np.eye(3)[2 * (index % 2)]
         name = f"{('red', '<blue>')[index % 2]}/{index}.png"
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
@@ -30,13 +30,15 @@ def write_squares(directory, count, seed):
     "recipe",
     [
         {"frozen": True, "pooling": "depths", "heads": ("kernel_rbf",), "fit": "squash"},
-        {"frozen": True, "heads": ("ridge",)},
+        {"frozen": True, "heads": ("ridge",), "orientation": 1},
+        {"frozen": True, "heads": ("ridge",), "orientation": 7, "zoom": 1.5, "fit": "squash"},
         {"epochs": 25, "turns": 2},
     ],
 )
 def test_the_peak_lies_on_the_cue(write_run, tmp_path, recipe):
-    write_squares(tmp_path / "train", 60, seed=0)
-    centers = write_squares(tmp_path / "new", 10, seed=1)
+    margin = 6 if "zoom" in recipe else 0
+    write_squares(tmp_path / "train", 60, 0, margin)
+    centers = write_squares(tmp_path / "new", 10, 1, margin)
     classifier = load(write_run(tmp_path / "run", tmp_path / "train", [{"size": 48} | recipe]))
     manifest = list_samples(tmp_path / "new", Layout())
     dataset = load_dataset(manifest, classifier.shapes | {PICTURE_SHAPE}, classifier.record.encoding)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import ensemble
 from ensemble.export import export_bundle
-from tasks.colorizations.builtin import COLORIZATIONS
+from tasks.colorizations.builtin import COLORIZATIONS, RGB_COLORIZATIONS
 from tasks.data.resize import Shape, resize_stack
 from tasks.discovery.arrays import list_given_samples
 from tasks.discovery.layout import Layout
@@ -82,14 +82,16 @@ def test_every_colorization_head_and_orientation_agrees_with_predict(write_run, 
         },
         "gaussian": {"pooling": "depths", "drop_stages": 0, "heads": ("kernel_outlier",)},  # A 1 × 1 map.
         "means": {"pooling": "depths", "resolution": 20, "refit": True, "heads": heads[-5:], "mirror": True},
-        "normals": {"turns": 4, "mirror": True},
+        "normals": {"turns": 4, "mirror": True, "zoom": 1.2},
+        "bands_2": {"orientation": 1},
+        "local_contrast": {"orientation": 7, "zoom": 2.5},
         "triples": {"frozen": False, "heads": ("linear",), "turns": 2, "pose_aware": False},
         "luma": {"turns": 4, "test_poses": False},
     }
     selected = [
         {"colorization": name, "frozen": True, "heads": ("ridge",)} | overrides.get(name, {})
-        for name in COLORIZATIONS
-        if name != "rgb"
+        for name in (*COLORIZATIONS, "bands_2")
+        if name not in RGB_COLORIZATIONS
     ]
     manifest = list_given_samples(stacks[:36], labels[:36], layout=Layout(frames="lights"))
     run = write_run(tmp_path / "run", manifest, selected, folds=(0,))
@@ -98,6 +100,17 @@ def test_every_colorization_head_and_orientation_agrees_with_predict(write_run, 
     assert np.ptp(expected[:, 0]) > 0.3
     # Tighter than the documented tolerance, since each member has a small weight.
     assert run_onnx_model(tmp_path / "bundle", stacks[36:]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_stain_separation_agrees_with_predict(write_run, image_directories, tmp_path):
+    selected = [{"colorization": "stain_separation", "frozen": True, "heads": ("ridge",), "zoom": 1.5}]
+    run = write_run(tmp_path / "run", image_directories[0], selected, folds=(0,))
+    export_bundle(run, tmp_path / "bundle", onnx=True)
+    images = np.random.default_rng(0).integers(0, 200, (5, 16, 16, 3), np.uint8)
+    expected = ensemble.load(run, gpu=False).predict_proba(images)
+    assert run_onnx_model(tmp_path / "bundle", images.transpose(0, 3, 1, 2)) == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 def test_16_bit_data_agrees_and_large_weights_are_stored_externally(
