@@ -30,8 +30,10 @@ class EnsembleModule(nn.Module):
         self.tta_transforms = {
             name: _TtaTransform(models[0].network) for name, models in self.loaded_models.items()
         }
+        networks = [network for models in self.loaded_models.values() for network, _ in models]
+        # Frozen views share layers. If one is registered twice, the tracer replaces every module by a proxy.
         self.layers = nn.ModuleList(
-            model.network.get_new_layers() for models in self.loaded_models.values() for model in models
+            dict.fromkeys(layer for network in networks for layer in network.get_new_layers())
         )
 
     def forward(self, *stacks: Tensor) -> Tensor:
