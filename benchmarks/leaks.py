@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from benchmarks.grouping import rotate_image
 from ensemble.artifacts.schema import read_ensemble
 from search import run_search
 
@@ -32,7 +33,6 @@ RECIPE = {
 HEADS = ["kernel_rbf", "kernel_linear", "kernel_final", "kernel_outlier"]
 SETTINGS = {"backbones": ["dinov2"], "folds": 3, "recipe": RECIPE | {"heads": HEADS}}
 TRUE_GROUPS = r"([^/]+)__"
-TRANSPOSITIONS = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180
 
 
 def write_patient_sheet(directory, cells):
@@ -52,13 +52,13 @@ def write_patient_sheet(directory, cells):
 
 
 def write_turned_copies(directory, cells):
-    """Return class directories with three turned JPEG copies of each cell, under a random label."""
+    """Return class directories with 20 flipped and rotated JPEG copies of each cell, under a random label."""
     rng = np.random.default_rng(0)
-    for path in sorted(cells.glob("*/*"))[::4]:
+    for path in sorted(cells.glob("*/*"))[::20]:
         class_directory = directory / rng.choice(["a", "b"])
         class_directory.mkdir(parents=True, exist_ok=True)
-        for transposition in TRANSPOSITIONS:
-            Image.open(path).transpose(transposition).save(class_directory / f"{rng.integers(10**12)}.jpg")
+        for _ in range(20):
+            rotate_image(Image.open(path), rng).save(class_directory / f"{rng.integers(10**12)}.jpg")
     return directory
 
 

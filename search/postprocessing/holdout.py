@@ -112,11 +112,13 @@ def _read_test_groups(test: Dataset, train: RunData, settings: Settings) -> list
 
 def _list_test_samples(test: Path, train: Manifest, settings: Settings, encoding: Encoding) -> Manifest:
     layout = settings.layout.model_copy(update={"images": settings.test_images or settings.images})
-    manifest = list_samples(test, layout.model_copy(update={"groups": None}), encoding=encoding)
+    manifest = list_samples(
+        test, layout.model_copy(update={"groups": None}), encoding=encoding, training=train.description
+    )
     if layout.groups:
         # Test groups only serve the interval and the check for overlap, so test data need not have any.
         with suppress(InputError):
-            grouped_manifest = list_samples(test, layout, encoding=encoding)
+            grouped_manifest = list_samples(test, layout, encoding=encoding, training=train.description)
             manifest = manifest if grouped_manifest.diagnostics.problems else grouped_manifest
     manifest = manifest.test or manifest  # Data with splits contributes only its test split.
     if settings.images and not settings.test_images and test.is_file():

@@ -70,36 +70,38 @@ def extract_detail(images: Floats, sigmas: tuple[float, float, float], floor: fl
     return band / np.sqrt(energy)
 
 
-def project_rings(images: Floats) -> Complexes:
-    """Return the angular Fourier coefficients of concentric rings, with unit norm: (images, harmonics, 5)."""
-    rings = images.reshape(len(images), -1) @ _get_ring_basis(images.shape[1])
+def project_rings(images: Floats) -> tuple[Complexes, Floats]:
+    """Return the angular Fourier coefficients of 5 rings, (images, 2, harmonics, 5), and their 2 centers.
+
+    One center is the image's, which suits a texture. The other follows the strongest detail in a crop.
+    """
+    count, size, _ = images.shape
+    moments = np.square(images**2).reshape(count, -1) @ _get_coordinates(get_points(size)).T
+    shifts = np.tile(_ORIENTATIONS[0], (count, 1, 1))
+    shifts[..., 2] = centers = moments[:, :2] / (moments[:, 2:] + 1e-9)
+    rings = np.stack([images, warp_images(images, shifts)], 1).reshape(2 * count, -1) @ _get_ring_basis(size)
     rings /= np.linalg.norm(rings, axis=1, keepdims=True) + 1e-9
-    return np.asarray(rings).view(np.complex64).reshape(len(images), len(_HARMONICS), -1)
+    return rings.view(np.complex64).reshape(count, 2, len(_HARMONICS), -1), np.stack(
+        [0 * centers, centers], 1
+    )
 
 
 def correlate_rotations(first: Complexes, second: Complexes) -> Floats:
-    """Return the correlation of pairs of rings in each orientation: (pairs, orientations)."""
-    products = np.stack([np.einsum("phr,phr->ph", rings, second) for rings in (first.conj(), first)], 1)
+    """Return the correlation of pairs of rings: (pairs, centers, orientations)."""
+    products = np.stack([np.einsum("pchr,pchr->pch", rings, second) for rings in (first.conj(), first)], 2)
     waves = np.exp(-1j * np.outer(_ANGLES, _HARMONICS)).astype(np.complex64).view(np.float32)
-    return np.reshape(products.view(np.float32).reshape(2 * len(first), -1) @ waves.T, (len(first), -1))
+    return np.reshape(products.view(np.float32).reshape(4 * len(first), -1) @ waves.T, (len(first), 2, -1))
 
 
-def guess_transforms(first: Floats, second: Floats) -> Floats:
-    """Return the rotation or reflection that brings each image of `second` closest to that of `first`."""
-    return _ORIENTATIONS.take(correlate_rotations(project_rings(first), project_rings(second)).argmax(1), 0)
-
-
-def guess_reflections(images: Floats) -> Floats:
-    """Return the reflection that changes each image least. Its axis passes through the strongest detail."""
-    moments = np.square(images**2).reshape(len(images), -1) @ _get_coordinates(get_points(images.shape[1])).T
-    shifts = np.tile(_ORIENTATIONS[0], (len(images), 1, 1))
-    shifts[..., 2] = centers = moments[:, :2] / (moments[:, 2:] + 1e-9)
-    rings = project_rings(warp_images(images, shifts))
-    reflections = _ORIENTATIONS[len(_ANGLES) :][
-        correlate_rotations(rings, rings)[:, len(_ANGLES) :].argmax(1)
-    ]
-    reflections[..., 2] = centers - np.matvec(reflections[..., :2], centers)
-    return np.asarray(reflections)
+def guess_transforms(rings: Complexes, centers: Floats, pairs: NDArray[np.int64]) -> Floats:
+    """Return the rigid transform that best aligns each pair. An image paired with itself is reflected."""
+    first, second = pairs.T
+    correlations = correlate_rotations(rings[first], rings[second])
+    correlations[first == second, :, : len(_ANGLES)] = -np.inf
+    kinds, orientations = np.divmod(correlations.reshape(len(pairs), -1).argmax(axis=1), len(_ORIENTATIONS))
+    transforms: Floats = _ORIENTATIONS[orientations]
+    transforms[..., 2] = centers[second, kinds] - np.matvec(transforms[..., :2], centers[first, kinds])
+    return transforms
 
 
 def align_images(first: Floats, second: Floats, transforms: Floats, step_count: int) -> tuple[Floats, Floats]:

@@ -15,8 +15,8 @@ from tasks.grouping.alignment import (
     Floats,
     align_images,
     extract_detail,
-    guess_reflections,
     guess_transforms,
+    project_rings,
     warp_images,
 )
 from tasks.grouping.proposals import embed_images, propose_pairs
@@ -28,10 +28,10 @@ DESCRIPTOR_TYPE = np.dtype([("sides", "<f4", 2), ("pixels", "u1", (_SIZE, _SIZE)
 _MAX_ASPECT_RATIO = 1.2  # A longer image is also compared squashed, as a resized copy may be.
 _ATTEMPT_COUNT = 2  # A set stops growing when this many of its best proposals fail.
 # A residual is 1 − the correlation of aligned detail, and an image's asymmetry is that of its mirror image.
-# Coarse detail only saves the work on fine detail, which decides.
 _MAX_COARSE_RESIDUAL = 0.2
-_MAX_COARSE_RATIO = 0.6  # Of the residual to the asymmetry.
-_MAX_FINE_RATIO = 0.4
+_COARSE_ACCEPTED_RATIO = 0.3  # Of the residual to the asymmetry.
+_COARSE_REJECTED_RATIO = 0.6
+_FINE_ACCEPTED_RATIO = 0.45
 _MARGIN = 0.005  # For the error of interpolation.
 _MAX_DISTORTION = 0.25  # Of the logarithm of the scale, and of the shift in half sides.
 
@@ -59,7 +59,7 @@ def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices
     is_active = np.isin(sets, sets if queries is None else queries)
     while len(active_views := np.flatnonzero(is_active[views.owners])):
         sizes = np.bincount(sets)[sets]
-        pairs = propose_pairs(vectors, views.details, active_views, sets[views.owners])
+        pairs = propose_pairs(vectors, views.rings, active_views, sets[views.owners])
         for _ in range(_ATTEMPT_COUNT):
             # Each set that has not grown in this round tries its best remaining pair.
             first, second = views.owners[pairs.T]
@@ -100,39 +100,47 @@ class _Views:
         self._reflections = np.empty_like(self._crops)
         self._asymmetry = np.full(len(self.owners), np.nan)  # The residual of the mirror image, once needed.
         halve = np.eye(_SIZE // 2, dtype=np.float32).repeat(2, axis=0) / 2
-        self.details = np.empty((len(self.owners), _SIZE // 2, _SIZE // 2), np.float32)
-        for views in _split_chunks(np.arange(len(self.owners)), 32):
-            self.details[views] = extract_detail(halve.T @ self._render(views) @ halve, (0.8, 2.5, 2.5), 1)
+        details = [
+            extract_detail(halve.T @ self._render(views) @ halve, (0.8, 2.5, 2.5), 1)
+            for views in _split_chunks(np.arange(len(self.owners)), 64)
+        ]
+        self.rings, self._centers = map(np.concatenate, zip(*map(project_rings, details), strict=True))
+        self.details = np.concatenate(details)
 
     def select_copies(self, pairs: Indices) -> Indices:
-        """Return those of the pairs of views whose coarse detail agrees, and then their fine detail."""
+        """Return the pairs of views that are copies. Fine detail decides where coarse detail does not."""
+        transforms, residuals = self._align_coarsely(pairs)
+        distortions = np.hstack([np.log(np.linalg.svdvals(transforms[..., :2]) + 1e-9), transforms[..., 2]])
+        is_close = (abs(distortions).max(axis=1) < _MAX_DISTORTION) & (residuals < _MAX_COARSE_RESIDUAL)
+        views = np.intersect1d(pairs[is_close], np.flatnonzero(np.isnan(self._asymmetry)))
+        self._reflections[views], self._asymmetry[views] = self._align_coarsely(np.c_[views, views])
+        asymmetry = self._asymmetry[pairs].min(axis=1)
+        is_copy = is_close & (residuals + _compute_penalty(transforms) < _COARSE_ACCEPTED_RATIO * asymmetry)
+        is_close &= residuals < _COARSE_REJECTED_RATIO * asymmetry + 2 * _MARGIN
+        for rows in _split_chunks(np.flatnonzero(is_close & ~is_copy), 16):
+            views = pairs[rows].T.ravel()
+            details = extract_detail(self._render(views), (0.8, 1.25, 1.5), 0.02)
+            fitted, residuals = align_images(details[: len(rows)], details[len(rows) :], transforms[rows], 2)
+            asymmetry = align_images(details, details, self._reflections[views], 1)[1].reshape(2, -1).min(0)
+            is_copy[rows] = residuals + _compute_penalty(fitted) < _FINE_ACCEPTED_RATIO * asymmetry
+        return pairs[is_copy]
+
+    def _align_coarsely(self, pairs: Indices) -> tuple[Floats, Floats]:
         transforms = np.empty((len(pairs), 2, 3), np.float32)
-        residuals = np.empty(len(pairs))
+        residuals = np.empty(len(pairs), np.float32)
         for rows in _split_chunks(np.arange(len(pairs)), 64):
             first, second = self.details[pairs[rows].T]
-            transforms[rows], residuals[rows] = align_images(
-                first, second, guess_transforms(first, second), 4
-            )
-        distortions = np.hstack([np.log(np.linalg.svdvals(transforms[..., :2]) + 1e-9), transforms[..., 2]])
-        is_copy = (abs(distortions).max(axis=1) < _MAX_DISTORTION) & (residuals < _MAX_COARSE_RESIDUAL)
-        for views in _split_chunks(
-            np.intersect1d(pairs[is_copy], np.flatnonzero(np.isnan(self._asymmetry))), 64
-        ):
-            details = self.details[views]
-            self._reflections[views], self._asymmetry[views] = align_images(
-                details, details, guess_reflections(details), 3
-            )
-        is_copy &= residuals < _MAX_COARSE_RATIO * self._asymmetry[pairs].min(axis=1) + 2 * _MARGIN
-        for rows in _split_chunks(np.flatnonzero(is_copy), 16):
-            views = pairs[rows].T.ravel()
-            details = extract_detail(self._render(views), (0.7, 1.2, 1.5), 0.02)
-            _, fine_residuals = align_images(details[: len(rows)], details[len(rows) :], transforms[rows], 1)
-            _, asymmetry = align_images(details, details, self._reflections[views], 1)
-            is_copy[rows] = fine_residuals + _MARGIN < _MAX_FINE_RATIO * asymmetry.reshape(2, -1).min(axis=0)
-        return pairs[is_copy]
+            guesses = guess_transforms(self.rings, self._centers, pairs[rows])
+            transforms[rows], residuals[rows] = align_images(first, second, guesses, 4)
+        return transforms, residuals
 
     def _render(self, views: Indices) -> Floats:
         return warp_images(self._pixels[self.owners[views]].astype(np.float32), self._crops[views])
+
+
+def _compute_penalty(transforms: Floats) -> Floats:
+    """Return what is added to a residual. It grows with stretching, which makes unrelated outlines agree."""
+    return np.asarray(np.maximum(np.log(np.linalg.cond(transforms[..., :2])) - _MARGIN, _MARGIN))
 
 
 def _split_chunks(values: Indices, size: int) -> list[Indices]:

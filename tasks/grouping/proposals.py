@@ -4,7 +4,14 @@ import numpy as np
 from scipy.linalg import eigh
 
 from tasks.data.folds import Indices
-from tasks.grouping.alignment import Floats, correlate_rotations, get_points, project_rings, warp_images
+from tasks.grouping.alignment import (
+    Complexes,
+    Floats,
+    correlate_rotations,
+    get_points,
+    project_rings,
+    warp_images,
+)
 
 _DIMENSION_COUNT = 64
 _CROP_COUNT = 600
@@ -28,9 +35,8 @@ def embed_images(details: Floats) -> Floats:
     return np.asarray(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-9), np.float32)
 
 
-def propose_pairs(vectors: Floats, details: Floats, queries: Indices, sets: Indices) -> Indices:
+def propose_pairs(vectors: Floats, rings: Complexes, queries: Indices, sets: Indices) -> Indices:
     """Return (pairs, 2): `queries` with their neighbors in other sets, the most similar pairs first."""
-    rings = project_rings(details)
     centers = vectors[queries[::_QUERIES_PER_CELL]]
     cells = (vectors[queries] @ centers.T).argmax(axis=1)
     pairs, scores = [], []
@@ -43,7 +49,7 @@ def propose_pairs(vectors: Floats, details: Floats, queries: Indices, sets: Indi
             similarity[sets[rows, None] == sets[candidates]] = -np.inf
             nearest = np.argpartition(similarity, -count)[:, -count:]
             pairs.append(np.column_stack([rows.repeat(count), candidates[nearest].ravel()]))
-            correlation = correlate_rotations(*rings[pairs[-1].T]).max(axis=1)
+            correlation = correlate_rotations(*rings[pairs[-1].T]).max(axis=(1, 2))
             scores.append(np.take_along_axis(similarity, nearest, 1).ravel() + correlation)
     return np.concatenate(pairs)[np.argsort(-np.concatenate(scores), kind="stable")]
 
@@ -56,7 +62,10 @@ def _compute_invariants(details: Floats) -> Floats:
     spectrum = abs(details.reshape(len(details), -1) @ waves.astype(np.complex64)).reshape(-1, 12, 6)
     products = [
         (rings[..., step:] * rings[..., : rings.shape[2] - step].conj()).real.reshape(len(details), -1)
-        for rings in (project_rings(details), np.fft.rfft(np.sqrt(spectrum), axis=1)[:, :6])
+        for rings in (
+            *project_rings(details)[0].swapaxes(0, 1),
+            np.fft.rfft(np.sqrt(spectrum), axis=1)[:, :6],
+        )
         for step in range(3)
     ]
     return np.hstack([np.sign(values) * np.sqrt(abs(values)) for values in products])

@@ -44,7 +44,7 @@ def get_partition(groups_by_id):
         compress_image,
         lambda image: image.resize((70, 60)),
         lambda image: image.point(lambda value: int(200 * (value / 255) ** 0.7)),
-        lambda image: image.crop((4, 0, 48, 44)),
+        lambda image: image.crop((3, 1, 46, 44)),
         lambda image: image.rotate(5, Image.Resampling.BILINEAR),
         lambda image: compress_image(image.transpose(Image.Transpose.TRANSVERSE)),
         lambda image: ImageOps.mirror(image).rotate(130, Image.Resampling.BILINEAR),
