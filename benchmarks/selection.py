@@ -55,6 +55,8 @@ def main(pools: list[Path]) -> None:
     means = []
     for path in pools:
         pool = read_pool(path)
+        is_training = [not sample.startswith("test/") for sample in pool.samples]
+        pool = pool.take_subset(rows=np.flatnonzero(is_training))
         half = len(pool.samples) // 2
         for selection_size in [half]:
             scores = compute_held_out_scores(pool, selection_size)

@@ -33,6 +33,11 @@ class Metric(ABC):
         """Return whether temperatures and calibration can change the score."""
         return True
 
+    @property
+    def signed_optimum(self) -> float:
+        """Return the best possible value of `sign` times the score."""
+        return max(self.sign * self.minimum, self.sign * self.maximum)
+
     def score(self, probabilities: Floats, labels: Ints, scored: Mask | None = None) -> float:
         """Return the score of probabilities: (samples, classes)."""
         return self.score_outcomes(self.extract_outcomes(probabilities, labels), labels, scored)

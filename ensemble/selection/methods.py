@@ -11,18 +11,23 @@ from ensemble.scoring.diversity import compute_q_matrix
 from ensemble.selection.constraints import SelectionConstraints
 from ensemble.selection.selection_data import MIN_POWER, SelectionData, prune_classes
 
-_INITIAL_MEMBER_COUNT = 8
-_DIVERSE_ROUNDS = 8
-_Q_PENALTY = 0.01
+_INITIAL_MEMBER_COUNT = 3
+_DIVERSE_ROUNDS = 6
+_ADDITIONS_PER_ROUND = 3
+_Q_PENALTY = 0.2  # Relative to the best member's error, at a weight of 1 for the added member.
+_CALIBRATION_MEMBER_COUNT = 8
 _POWER_FACTOR = 2.5
 _MAX_POWER = 16
 _GREEDY_ROUNDS = 25
 
 
 def select_diverse(data: SelectionData, constraints: SelectionConstraints) -> list[int]:
-    """Return the top members plus two a round, ranked by the smooth metric minus a penalty on Q.
+    """Return the top members plus several a round, ranked by the smooth metric minus a penalty on Q.
 
-    Two members a round spread the weight over members with similar scores, whose order is mostly noise.
+    The smooth metric takes its counts from the fused probabilities raised to a power, so that one sample that
+    crosses a boundary cannot decide the selection. Several additions a round spread the weight over members
+    with similar scores, whose order is mostly noise. The penalty is a member's mean Q with the chosen ones,
+    scaled like the gain of an addition: with the remaining error and the weight that the member would get.
     """
     ranking = constraints.filter_allowed([], data.ranking)
     # Use at most half of each limit, so that near duplicates of the best member cannot exhaust it. In a small
@@ -30,26 +35,39 @@ def select_diverse(data: SelectionData, constraints: SelectionConstraints) -> li
     chosen = constraints.halve_limits().add_while_allowed(
         ranking[1 : min(_INITIAL_MEMBER_COUNT, math.ceil(len(ranking) / 2))], ranking[:1]
     )
-    # An average of disagreeing members is underconfident, so a fixed power would favour the most confident
-    # member.
-    rows = subsample_rows(len(data.labels))
-    average = data.probabilities[ranking[:_INITIAL_MEMBER_COUNT], :, rows].mean(axis=0)
-    calibration = fit_calibration(average.T, data.labels[rows])
-    max_safe_power = int(30 / math.log10(len(average)))  # Keeps (1 / classes) ** power from underflowing.
-    power = min(max(round(_POWER_FACTOR * calibration), MIN_POWER), _MAX_POWER, max_safe_power)
+    power = _choose_power(data, ranking)
     q = compute_q_matrix(data.correct)
+    best_error = data.metric.signed_optimum - data.member_scores[ranking[0]]
     total = data.add_members(None, chosen)
     for _ in range(_DIVERSE_ROUNDS):
-        scores = data.score_additions(total, len(chosen), power) - _Q_PENALTY * q[:, chosen].mean(axis=1)
-        best = data.rank_additions(scores, chosen, constraints)[0]
-        alternatives = (
-            member for member in data.rank_additions(scores, [*chosen, best], constraints) if member != best
-        )
-        # Add the second-best member only if it scores at least the mean of the chosen members.
-        second = next(alternatives, best)
-        chosen += [best, second if scores[second] >= scores[chosen].mean() else best]
-        total = data.add_members(total, chosen[-2:])
+        smooth_scores = data.score_additions(total, len(chosen), power)
+        penalty = _Q_PENALTY * best_error / (len(chosen) + 1)
+        added: list[int] = []
+        for _ in range(_ADDITIONS_PER_ROUND):
+            members = chosen + added
+            scores = smooth_scores - penalty * q[:, members].mean(axis=1)
+            ranked = data.rank_additions(scores, members, constraints)
+            if not added:
+                added.append(ranked[0])
+                continue
+            # Repeat the round's best member if the next one scores below the mean of the chosen ones.
+            following = next((member for member in ranked if member not in added), added[0])
+            added.append(following if scores[following] >= scores[chosen].mean() else added[0])
+        chosen += added
+        total = data.add_members(total, added)
     return chosen
+
+
+def _choose_power(data: SelectionData, ranking: list[int]) -> int:
+    """Return the power of the smooth metric, which grows with the underconfidence of the members' average.
+
+    A fixed power would favour the most confident member.
+    """
+    rows = subsample_rows(len(data.labels))
+    average = data.probabilities[ranking[:_CALIBRATION_MEMBER_COUNT], :, rows].mean(axis=0)
+    calibration = fit_calibration(average.T, data.labels[rows])
+    max_safe_power = int(30 / math.log10(len(average)))  # Keeps (1 / classes) ** power from underflowing.
+    return min(max(round(_POWER_FACTOR * calibration), MIN_POWER), _MAX_POWER, max_safe_power)
 
 
 def select_greedy(data: SelectionData, constraints: SelectionConstraints) -> list[int]:

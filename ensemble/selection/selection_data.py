@@ -61,9 +61,14 @@ class SelectionData:
         return total
 
     @cached_property
+    def member_scores(self) -> Floats:
+        """Return the signed score of each member alone."""
+        return self.score_additions()
+
+    @cached_property
     def ranking(self) -> list[int]:
         """Return member indices from best to worst. The smooth metric breaks ties."""
-        order = np.lexsort([-self.score_additions(power=power) for power in (MIN_POWER, None)])
+        order = np.lexsort([-self.score_additions(power=MIN_POWER), -self.member_scores])
         return [int(member) for member in order]
 
     @cached_property

@@ -43,6 +43,14 @@ def test_one_informative_member_outweighs_many_random_members():
     assert compute_macro_f1(members, pool) >= compute_macro_f1(members[:1], pool) - 0.005
 
 
+def test_a_few_strong_members_get_nearly_all_weight_among_many_weak_ones():
+    labels = np.arange(600) % 3
+    signals = np.repeat([1.5, 0.3], [3, 17])[:, None, None] * np.eye(3)[labels]
+    noise = np.random.default_rng(0).normal(size=(21, 600, 3))
+    members = select_members(make_pool(signals + noise[0] + 0.5 * noise[1:], labels), Selection())
+    assert sum(member.weight for member in members if member.name < "m03") > 0.9
+
+
 @pytest.mark.parametrize("method", get_args(Method))
 @pytest.mark.parametrize("max_members", [1, 3])
 def test_every_method_satisfies_max_members_with_weights_that_sum_to_one(method, max_members):
