@@ -6,7 +6,6 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 # Plain aliases, not `type` statements, so that `typing.get_args` and Typer see the choices.
 MetricName = Literal["f1_macro", "accuracy", "balanced_accuracy", "mcc", "log_loss", "roc_auc"]
-Metric = MetricName
 Baseline = Literal["best_single", "average_all", "top_5", "greedy"]
 Method = Literal["diverse", Baseline]
 

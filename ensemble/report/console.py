@@ -15,7 +15,6 @@ from tasks.grouping.record import Grouping
 from tasks.runtime.messages import result_logger
 from tasks.runtime.text import format_count, format_list
 
-METRIC_NAMES = {name: metric.title for name, metric in METRICS.items()}
 _MAX_LISTED_MEMBERS = 25
 
 
