@@ -13,7 +13,7 @@ import sys
 
 import torch
 
-TEST_PATHS = "tests/tasks/training tests/ensemble/inference/test_classifier.py"
+TEST_PATHS = "tests/tasks/training tests/tasks/runtime tests/ensemble/inference/test_classifier.py"
 TIMEOUTS_AND_COMMANDS = (
     (50, f"pytest -q {TEST_PATHS} -k 'match_eager or reused or gpu'"),
     (140, "benchmarks.throughput --workload small --brief --shares 0.125 0.25"),
