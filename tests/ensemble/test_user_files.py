@@ -208,7 +208,6 @@ def test_no_other_module_writes_or_deletes_files():
     allowed = {
         "tasks/io/atomic.py",
         "tasks/data/synthetic.py",  # A new directory.
-        "tasks/discovery/arrays.py",  # A temporary directory.
         "ensemble/artifacts/bundle.py",  # A temporary directory, which moves after `check_replaceable`.
         "ensemble/onnx/exporter.py",  # Into that directory.
         "ensemble/artifacts/student_versions.py",  # Renames to unused names.
