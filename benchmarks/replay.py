@@ -41,6 +41,7 @@ class SimulatedExecutor:
         self.train = train
         self.core_count = core_count
         self.now = 0.0
+        self.start_delay = 0.0  # Until the job that was simulated last has its inputs.
 
     def list_nodes(self):
         return [{"CPU": self.core_count, "memory": 2**40}]
@@ -63,7 +64,8 @@ class SimulatedExecutor:
                 worker = free_workers.pop()
                 source.on_job_start(job_id)
                 result = self.simulate_job(job, worker)
-                heapq.heappush(running, (self.now + result.usage.seconds, job_id, worker, job, result))
+                end_time = self.now + self.start_delay + result.usage.seconds
+                heapq.heappush(running, (end_time, job_id, worker, job, result))
             if not running:
                 return
             while self.now < running[0][0]:

@@ -29,7 +29,7 @@ class StackCache:
 
     def __init__(self) -> None:
         self._stacks: OrderedDict[tuple[str, Shape], Pixels] = OrderedDict()
-        self._byte_count = 0
+        self.byte_count = 0
 
     def read_stacks(self, dataset: Dataset, shape: Shape, rows: Sequence[int]) -> Pixels:
         encoding = dataset.encoding
@@ -39,10 +39,10 @@ class StackCache:
         if missing := {key: row for row, key in keys.items() if key not in self._stacks}:
             decoded = dataset.read_stacks(shape, np.array(list(missing.values())))
             self._stacks.update(zip(missing, map(np.array, decoded), strict=True))
-            self._byte_count += decoded.nbytes
+            self.byte_count += decoded.nbytes
         stacks = np.stack([self._stacks[key] for key in keys.values()])
-        while self._byte_count > MAX_CACHED_BYTES:
-            self._byte_count -= self._stacks.popitem(last=False)[1].nbytes
+        while self.byte_count > MAX_CACHED_BYTES:
+            self.byte_count -= self._stacks.popitem(last=False)[1].nbytes
         return stacks
 
 

@@ -6,9 +6,12 @@ Ray counts a fake GPU, and the trials are trivial.
 import errno
 import json
 import os
+import re
 import time
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -141,3 +144,30 @@ def test_trials_get_the_cpu_allocation_when_the_gpu_is_unusable(run_grid, tmp_pa
 
     assert run_grid(before=require_cpu_allocation, gpu_problem="No kernels.").returncode == 0
     assert_members_complete(tmp_path, [0])
+
+
+def test_shards_share_a_gpu_and_give_the_logits_of_the_driver(
+    faked_gpu, command, stripes, tmp_path, monkeypatch
+):
+    from search.execution.ray.worker import Worker
+
+    class CpuWorker(Worker):
+        def create_runner(self, allocation):
+            assert allocation.gpus == 0.5
+            super().create_runner(replace(allocation, gpus=0))
+
+    monkeypatch.setattr("search.execution.ray.executor.Worker", CpuWorker)
+    monkeypatch.setattr("search.execution.ray.cluster.find_gpu_problem", lambda: None)
+    monkeypatch.setattr("search.strategies.cost_model.CostModel.choose_shard_size", lambda *_: 12)
+    recipe = 'size = 16, drop_stages = 2, turns = 1, frozen = true, heads = ["ridge"]'
+    (tmp_path / "frozen.toml").write_text(f'backbones = ["resnet18"]\nrecipe = {{ {recipe} }}')
+    arguments = "search.run", stripes, "--config", tmp_path / "frozen.toml", "--out"
+    assert command(*arguments, tmp_path / "ray", "--gpus-per-trial", 0.5, ray=True).returncode == 0
+    assert command(*arguments, tmp_path / "driver").returncode == 0
+    assert re.findall(r"(?m)^(\w+) \S+ on \d", (tmp_path / "ray/ray.log").read_text()) == ["extract"] * 4 + [
+        "heads"
+    ]
+    on_ray, in_driver = (
+        np.stack(pd.read_parquet(tmp_path / name / "logits")["logits"]) for name in ("ray", "driver")
+    )
+    assert np.array_equal(on_ray, in_driver)
