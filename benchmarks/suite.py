@@ -1,6 +1,6 @@
 """Test scores and wall times of the search and of two baseline scripts, as whole commands.
 
-    python -m benchmarks.suite OUTPUT_DIRECTORY DATA... [--tools probe resnet 75s 300s]
+    python -m benchmarks.suite OUTPUT_DIRECTORY DATA... [--tools probe statistics 75s 300s]
 
 Each DATA directory holds train/ and test/. A tool is a baseline of `benchmarks.suite_baselines`, or a budget
 for the search. Finished measurements stay in OUTPUT_DIRECTORY, so the same command resumes. Download the
@@ -19,10 +19,12 @@ from sklearn.metrics import f1_score
 
 from benchmarks.commands import measure_command
 
-BASELINES = "probe", "resnet"
+BASELINES = "probe", "statistics", "resnet"
+SCRIPTS = "probe", "statistics"  # Errors are relative to the better of these two.
 # The public data sets name a sample's group before two underscores, or as a patient number.
 GROUP_PATTERNS = r"([^/]+)__", r"/(C\d+)"
-RGB_BANDS = {"eurosat": (3, 2, 1)}  # The baselines take three bands. The search gets all of them.
+# The networks of the baselines take three bands. The search gets all of them.
+RGB_BANDS = {"eurosat": (3, 2, 1), "marine": (3, 2, 1), "wheat_multispectral": (2, 1, 0), "jurkat": (0, 1, 2)}
 BOOTSTRAP_DRAWS = 300
 
 
@@ -33,7 +35,9 @@ def measure_tool(tool, data, run_directory):
         shutil.rmtree(run_directory, ignore_errors=True)  # A resumed search would have had extra time.
         train, test = data / "train", data / "test"
         if tool in BASELINES:
-            bands = ["--bands", *RGB_BANDS[data.name]] if data.name in RGB_BANDS else []
+            bands = (
+                ["--bands", *RGB_BANDS[data.name]] if data.name in RGB_BANDS and tool != "statistics" else []
+            )
             command = ["benchmarks.suite_baselines", tool, train, test, run_directory, *bands]
         else:
             ids = [path.relative_to(train).as_posix() for path in train.glob("*/*")]
@@ -71,22 +75,22 @@ def print_table(output_directory, names, tools):
     print(f"| data | {' | '.join(tools)} |\n|---|{'---:|' * len(tools)}")
     error_ratios = {tool: [] for tool in tools}
     for name in names:
+        runs = {tool: output_directory / f"{name}-{tool}" for tool in tools}
+        results = {tool: read_predictions(run) for tool, run in runs.items()}
+        scores = {tool: f1_score(*result, average="macro") for tool, result in results.items()}
+        script = max(scores.keys() & SCRIPTS, key=scores.get, default=None)
         cells = []
-        for tool in tools:
-            run_directory = output_directory / f"{name}-{tool}"
-            labels, predictions = read_predictions(run_directory)
-            score = f1_score(labels, predictions, average="macro")
-            cell = f"{score:.3f}"
-            if "probe" in tools:
-                _, reference = read_predictions(output_directory / f"{name}-probe")
-                error_ratios[tool].append((1 - score) / (1 - f1_score(labels, reference, average="macro")))
-                if tool != "probe":
-                    cell += f" ± {compute_difference_error(labels, predictions, reference):.3f}"
-            cells.append(f"{cell} in {float(run_directory.with_suffix('.seconds').read_text()):.0f} s")
+        for tool, run in runs.items():
+            cell = f"{scores[tool]:.3f}"
+            if script:
+                error_ratios[tool].append((1 - scores[tool]) / (1 - scores[script]))
+            if script and tool not in SCRIPTS:
+                cell += f" ± {compute_difference_error(*results[tool], results[script][1]):.3f}"
+            cells.append(f"{cell} in {float(run.with_suffix('.seconds').read_text()):.0f} s")
         print(f"| {name} | {' | '.join(cells)} |")
-    if "probe" in tools:
+    if script:
         means = (f"{np.mean(ratios):.2f}" for ratios in error_ratios.values())
-        print(f"| mean of (1 − F1) / the probe's | {' | '.join(means)} |")
+        print(f"| mean of (1 − F1) / the better script's | {' | '.join(means)} |")
 
 
 def main():
@@ -95,7 +99,7 @@ def main():
     )
     parser.add_argument("output_directory", type=Path)
     parser.add_argument("data", type=Path, nargs="+")
-    parser.add_argument("--tools", nargs="+", default=[*BASELINES, "75s", "300s"])
+    parser.add_argument("--tools", nargs="+", default=[*SCRIPTS, "75s", "300s"])
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"  # A request would add the network's latency to the times.
     arguments.output_directory.mkdir(parents=True, exist_ok=True)

@@ -15,9 +15,11 @@ def main(
 ) -> None:
     """Download the backbones' weights to the cache under $HF_HOME, which a search reads first."""
     from search.strategies.default_space import BACKBONES, LARGE_BACKBONES
+    from search.strategies.portfolio import PORTFOLIO
     from tasks.pretrained import check_backbone, download_weights
 
-    for backbone in backbones or BACKBONES + LARGE_BACKBONES:
+    defaults = [*BACKBONES, *LARGE_BACKBONES, *(entry.backbone for entry in PORTFOLIO.frozen)]
+    for backbone in dict.fromkeys(backbones or defaults):
         check_backbone(backbone)
         download_weights(backbone)
         result_logger.info(f"{backbone} is in the cache")

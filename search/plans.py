@@ -27,6 +27,7 @@ from search.strategies.default_space import DEFAULT_BUDGET, may_have_gpus
 from search.strategies.grid import FixedStrategy, estimate_weight_bytes, list_grid_candidates
 from search.strategies.objective import ScreeningObjective
 from search.strategies.proposer import CandidateProposer
+from tasks.backbone_names import STATISTICS_BACKBONE
 from tasks.data.dataset import Dataset
 from tasks.runtime.errors import InputError
 
@@ -121,7 +122,7 @@ class SearchPlan:
             workspace.cost_model,
             settings.budget or DEFAULT_BUDGET,
             self.history.spent,
-            lambda: bool(run_directory.list_complete_candidates()),
+            self._has_network_member,
         )
         self.proposer = CandidateProposer(
             settings,
@@ -132,6 +133,11 @@ class SearchPlan:
         )
         if not run_directory.list_complete_candidates():
             self._check_budget()
+
+    def _has_network_member(self) -> bool:
+        """The first pretrained backbone always finishes, since band statistics alone can be far weaker."""
+        candidates = self._workspace.run_directory.list_complete_candidates()
+        return any(candidate.backbone != STATISTICS_BACKBONE for candidate in candidates)
 
     def _check_budget(self) -> None:
         budget = self._budget

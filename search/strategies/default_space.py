@@ -1,5 +1,6 @@
 """Defaults of the search space, chosen for the data and the hardware without reading a label."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,33 @@ def may_have_gpus(settings: Settings) -> bool:
     return settings.gpus_per_trial != 0 and (bool(settings.address) or not find_cuda_problem())
 
 
-def has_large_budget(settings: Settings) -> bool:
+def count_core_seconds(settings: Settings) -> float:
+    """Return the budget summed over the cores. GPUs and clusters count as large, whatever the budget."""
     core_seconds = (settings.budget or DEFAULT_BUDGET) * get_core_count()
-    return may_have_gpus(settings) or core_seconds >= LARGE_BUDGET_CORE_SECONDS
+    return max(core_seconds, LARGE_BUDGET_CORE_SECONDS) if may_have_gpus(settings) else core_seconds
+
+
+def has_large_budget(settings: Settings) -> bool:
+    return count_core_seconds(settings) >= LARGE_BUDGET_CORE_SECONDS
+
+
+def list_frozen_colorizations(settings: Settings, dataset: Dataset) -> Sequence[str]:
+    """Return the colorizations of frozen candidates. The first three are those of the main backbones."""
+    kind = dataset.encoding.kind
+    band_count = dataset.encoding.channels
+    if settings.space.colorizations or kind == "lights":
+        return settings.space.colorizations or COLORIZATIONS[kind]
+    plain = COLORIZATIONS[kind] * 3
+    if kind == "image" and dataset.color_mode == "grey":
+        return *plain, "local_contrast"
+    if kind == "image":
+        return *plain, "local_contrast", "bands_2", "stain_separation", "percentile", "bands_1", "bands_3"
+    if band_count <= 3:
+        return *plain, "local_contrast", *(f"bands_{number}" for number in range(1, band_count + 1))
+    # Triples of nine evenly spaced bands: distant ones as the columns, and adjacent ones as the rows.
+    numbers = np.linspace(1, band_count, 9).round().astype(int).reshape(3, 3)
+    triples = ["bands_{}_{}_{}".format(*reversed(triple)) for triple in (*numbers, *numbers.T)]
+    return "channels", "spectral_cosines", *triples, "local_contrast"
 
 
 def get_named_sizes(settings: Settings) -> tuple[int, ...]:

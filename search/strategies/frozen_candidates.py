@@ -4,6 +4,7 @@ from search.config.settings import Settings
 from search.storage.backbone_store import BackboneStore
 from search.strategies.default_space import get_named_sizes
 from search.strategies.portfolio import FrozenEntry
+from tasks.backbone_names import STATISTICS_BACKBONE
 from tasks.data.resize import Shape
 from tasks.pretrained import has_stages
 from tasks.recipe import Candidate, Recipe
@@ -23,16 +24,11 @@ def list_frozen_candidates(
     backbone_store: BackboneStore,
 ) -> list[Candidate]:
     """Return the entry's candidate at each resolution, largest first."""
-    heads = ["kernel_rbf", "kernel_linear"]
-    if has_stages(entry.backbone):
-        heads += ["kernel_final", "kernel_outlier"]
-    if entry.backbone == _PROBE_BACKBONE and entry.is_plain:
-        heads.append("probe")
     recipe = Recipe(
         frozen=True,
         refit=True,
         pooling="depths" if has_stages(entry.backbone) else "own",
-        heads=tuple(heads),
+        heads=_list_heads(entry),
         balance=1,
         turns=1,
         orientation=entry.orientation,
@@ -49,6 +45,17 @@ def list_frozen_candidates(
     return candidates
 
 
+def _list_heads(entry: FrozenEntry) -> tuple[str, ...]:
+    if entry.backbone == STATISTICS_BACKBONE:
+        return "kernel_rank", "extra_trees"
+    heads = ["kernel_rbf", "kernel_linear"]
+    if has_stages(entry.backbone):
+        heads += ["kernel_final", "kernel_outlier"]
+    if entry.backbone == _PROBE_BACKBONE and entry.is_plain:
+        heads.append("probe")
+    return tuple(heads)
+
+
 def _list_inputs(entry: FrozenEntry, median_side: int, settings: Settings) -> list[tuple[Shape, int]]:
     """Return the shapes to decode and the resolutions to resample them to, in ascending order.
 
@@ -58,6 +65,12 @@ def _list_inputs(entry: FrozenEntry, median_side: int, settings: Settings) -> li
     is_high_resolution = entry.sizes[0] > _USUAL_MAX_SIZE
     if named_sizes := get_named_sizes(settings):
         return [] if is_high_resolution else [(Shape(size, fit), size) for size in sorted(named_sizes)]
+    if entry.backbone == STATISTICS_BACKBONE:  # Upsampling adds nothing to statistics.
+        return [
+            (Shape(size, fit), size)
+            for size in entry.sizes
+            if size < 2 * median_side or size == entry.sizes[0]
+        ]
     max_resolution = (
         1.1 * median_side if is_high_resolution else max(_MAX_UPSAMPLING * median_side, entry.sizes[0])
     )

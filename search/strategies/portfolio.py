@@ -2,13 +2,17 @@
 
 import math
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from search.config.settings import Settings
 from search.config.space import Space
+from search.strategies.default_space import count_core_seconds
 from search.strategies.sampler import Parameters
+from tasks.data.dataset import Dataset
 
 LEARNED_PORTFOLIO_PATH = Path(__file__).with_name("learned_portfolio.toml")
 BATCH_SIZE = 32
@@ -19,10 +23,10 @@ MIN_LARGE_IMAGE_SIDE = 56
 class _Entry(BaseModel, frozen=True, extra="forbid"):
     id: str
     max_time_fraction: float  # Of the remaining time.
-    colorization_index: int = 0  # Into the space's colorizations, cyclically.
+    colorization_index: int = 0  # Into the colorizations that suit the data, cyclically.
 
-    def get_colorization(self, space: Space) -> str:
-        return space.colorizations[self.colorization_index % len(space.colorizations)]
+    def get_colorization(self, colorizations: Sequence[str]) -> str:
+        return colorizations[self.colorization_index % len(colorizations)]
 
 
 class FrozenEntry(_Entry, frozen=True):
@@ -31,7 +35,10 @@ class FrozenEntry(_Entry, frozen=True):
     backbone: str
     sizes: tuple[int, ...]
     priority_size: int = 0  # Up to this size, the entry may take all the remaining time.
-    images: Literal["small", "large", "any"] = "any"
+    images: Literal["small", "large", "channels", "any"] = "any"
+    # From this budget on it runs even if the default space lacks its backbone, which is then downloaded.
+    min_core_seconds: float = math.inf
+    is_supplement: bool = False  # Too weak to be the first member.
     orientation: int = 0
     zoom: float = 1
 
@@ -61,21 +68,22 @@ def _read_portfolio() -> Portfolio:
         tomllib.loads(path.read_text("utf-8"))
         for path in (LEARNED_PORTFOLIO_PATH, Path(__file__).with_suffix(".toml"))
     )
-    return Portfolio(frozen=learned["frozen"] + chosen["frozen"], tuned=chosen["tuned"])
+    return Portfolio(frozen=chosen["initial"] + learned["frozen"] + chosen["frozen"], tuned=chosen["tuned"])
 
 
 PORTFOLIO = _read_portfolio()
 
 
-def list_frozen_entries(
-    space: Space, median_side: int, named_backbones: tuple[str, ...]
-) -> list[FrozenEntry]:
-    """Return the frozen entries for this data, and one for each of `named_backbones` that has none."""
-    images = "large" if median_side >= MIN_LARGE_IMAGE_SIDE else "small"
+def list_frozen_entries(space: Space, dataset: Dataset, settings: Settings) -> list[FrozenEntry]:
+    """Return the frozen entries for this data, and one for each backbone of the user's that has none."""
+    named_backbones = settings.space.backbones
+    traits = "any", dataset.encoding.kind, "large" if dataset.median_side >= MIN_LARGE_IMAGE_SIDE else "small"
+    core_seconds = -1 if named_backbones else count_core_seconds(settings)
     entries = [
         entry
         for entry in PORTFOLIO.frozen
-        if entry.images in (images, "any") and entry.backbone in space.backbones
+        if entry.images in traits
+        and (entry.backbone in space.backbones or core_seconds >= entry.min_core_seconds)
     ]
     listed_backbones = {entry.backbone for entry in entries}
     sizes = (64, 96, 128, 160, 224)
@@ -98,7 +106,7 @@ def project_to_space(entry: TunedEntry, space: Space, train_sample_count: int) -
         return None
     epochs = math.ceil(entry.step_count * BATCH_SIZE / train_sample_count)
     return {
-        "colorization": entry.get_colorization(space),
+        "colorization": entry.get_colorization(space.colorizations),
         "backbone": entry.backbone or space.backbones[0],
         "size": min(space.sizes, key=lambda size: abs(size - entry.size)),
         "drop_stages": min(space.drop_stages, key=lambda count: abs(count - entry.drop_stages)),

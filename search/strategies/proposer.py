@@ -10,7 +10,7 @@ from search.config.space import Space
 from search.storage.backbone_store import BackboneStore
 from search.storage.history import Attempt
 from search.strategies.cost_model import CostModel
-from search.strategies.default_space import resolve_search_space
+from search.strategies.default_space import list_frozen_colorizations, resolve_search_space
 from search.strategies.frozen_candidates import list_frozen_candidates
 from search.strategies.portfolio import (
     BATCH_SIZE,
@@ -58,7 +58,8 @@ class CandidateProposer:
         fold_count = cost_model.fold_count
         self._train_sample_count = max(1, len(dataset.ids) * (fold_count - 1) // fold_count)
         self._space = resolve_search_space(settings, dataset)
-        self._frozen_entries = list_frozen_entries(self._space, self._median_side, settings.space.backbones)
+        self._frozen_entries = list_frozen_entries(self._space, dataset, settings)
+        self._frozen_colorizations = list_frozen_colorizations(settings, dataset)
         for name in self._space.colorizations:
             check_colorization(name, dataset.encoding.channels)
         check_heads(settings.recipe.get("heads", ()))
@@ -156,11 +157,11 @@ class CandidateProposer:
 
     def _list_frozen_candidates(self, entry: FrozenEntry) -> list[Candidate]:
         store = self._backbone_store
-        if not store.load_optional_weights(entry.backbone):
+        if (entry.is_supplement and not self._attempts) or not store.load_optional_weights(entry.backbone):
             return []
         return list_frozen_candidates(
             entry,
-            entry.get_colorization(self._space),
+            entry.get_colorization(self._frozen_colorizations),
             self._get_next_seed(),
             self._median_side,
             self._settings,
