@@ -14,7 +14,7 @@ from tasks.io.atomic import write_atomic
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
 
-FORMAT = 2
+FORMAT = 3
 
 
 class _Record(BaseModel):

@@ -102,10 +102,6 @@ def list_test_caveats(ensemble: Ensemble | Student) -> list[str]:
     return caveats
 
 
-def format_test_copies(ensemble: Ensemble | Student) -> str:
-    return " ".join(list_test_caveats(ensemble))
-
-
 def _list_untested_classes(ensemble: Ensemble | Student) -> list[str]:
     labels = {label for label, *_ in ensemble.test.confusion} if ensemble.test else set()
     return [name for name in ensemble.classes if labels and name not in labels]

@@ -13,7 +13,7 @@ from ensemble.artifacts.schema import Ensemble, Member, Student, Timing, get_can
 from ensemble.artifacts.student_versions import read_matching_student
 from ensemble.inference.classifier import Classifier
 from ensemble.pool.pool import Pool
-from ensemble.report.console import format_test_copies, format_test_score
+from ensemble.report.console import format_test_score, list_test_caveats
 from ensemble.scoring.fusion import fuse_logits
 from search.config.settings import Settings
 from search.postprocessing.holdout import score_test
@@ -165,8 +165,7 @@ def _print_comparison(run_directory: RunDirectory, student: Student, teacher: En
         score_text = (
             "Its score is unmeasured: it was trained on every training sample. Give --test to score it."
         )
-    if student.test_copies:
-        score_text += f"\n{format_test_copies(student)}"
+    score_text = "\n".join([score_text, *list_test_caveats(student)])
     result_logger.info(
         f"\nThe distilled network is in {run_directory.store.location}/{STUDENT_DIRECTORY}\n"
         f"{latency_text}\n{score_text}"

@@ -8,13 +8,11 @@ from ensemble.artifacts.paths import (
     ENSEMBLE_FILE,
     PAPER_FILE,
     REPORT_FILE,
-    TEST_PREDICTIONS_FILE,
     THUMBNAILS_FILE,
 )
 from ensemble.artifacts.schema import carry_over_test_score, read_ensemble, write_ensemble
 from ensemble.artifacts.student_versions import replace_ensemble
 from ensemble.inference.classifier import Classifier
-from ensemble.inference.predictions import write_predictions
 from ensemble.report.console import print_summary
 from ensemble.report.page import write_report
 from ensemble.report.paper import MembersByColorization, format_paper_tables
@@ -61,7 +59,6 @@ def finalize_run(
         predictions = load_classifier().classify_dataset(
             test, use_feature_store=len(test.ids) <= len(pool.samples)
         )
-        write_predictions(run_directory.path / TEST_PREDICTIONS_FILE, predictions)
         ensemble = ensemble.model_copy(update=score_test(load_classifier(), predictions))
         write_ensemble(ensemble_path, ensemble)
     print_summary(ensemble, pool, run_directory.record)

@@ -73,7 +73,7 @@ def test_a_test_score_is_kept_only_for_an_equivalent_ensemble(run, flags, is_kep
 
 
 def test_a_newer_run_is_refused(run):
-    (run / "run.json").write_text('{"format": 3}')
+    (run / "run.json").write_text('{"format": 4}')
     with pytest.raises(InputError, match="newer"):
         main(run)
 

@@ -14,7 +14,7 @@ def test_an_ensemble_is_written_in_its_format_and_read_back(tmp_path):
     path = tmp_path / "ensemble.json"
     write_ensemble(path, ensemble)
     written = json.loads(path.read_text())
-    assert (written["format"], written["test"]) == (2, None)
+    assert (written["format"], written["test"]) == (3, None)
     assert list(written["members"][0]) == ["name", "weight", "temperature"]
     assert list(written["estimate"]) == ["score", "low", "high"]
     assert list(written["baselines"]) == ["best_single", "average_all", "top_5", "greedy"]
@@ -24,7 +24,7 @@ def test_an_ensemble_is_written_in_its_format_and_read_back(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": 3}', "format 3, which is newer"),
+        ('{"format": 4}', "format 4, which is newer"),
         ('{"format": 1}', "damaged. In classes"),
         ("{", "damaged"),
     ],

@@ -1,6 +1,6 @@
-"""Files as commit a7e5971 wrote them, without checksums or tags, stay readable and replaceable.
+"""The files of earlier releases stay readable, and their runs resume and update.
 
-That commit made fixtures/format-1.tar.xz from synthetic images and a randomly initialized backbone:
+Commit a7e5971 made fixtures/format-1.tar.xz from synthetic images and a randomly initialized backbone:
 
     search.run train --config grid.toml --weights backbone.safetensors --test new --out grid
     search.run train --config budgeted.toml --weights backbone.safetensors --out budgeted
@@ -11,7 +11,8 @@ That commit made fixtures/format-1.tar.xz from synthetic images and a randomly i
     tasks.colorize new/red/0.png --out colorized
     tasks.check DATA --pictures preview.png
 
-Each ray.log is left out. Never regenerate the archive with later code.
+Commit 20a1dd0 made fixtures/format-2.tar.xz with the first five commands, but no --by or --min-confidence.
+Each ray.log is left out, and the path of the data is made relative. Never regenerate an archive.
 """
 
 import json
@@ -20,18 +21,21 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import safetensors.numpy
 
 
-@pytest.fixture(autouse=True)
-def _unpack_archive(tmp_path, monkeypatch):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures/format-1.tar.xz", tmp_path)
+@pytest.fixture(autouse=True, params=[1, 2])
+def stored_format(request, tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / f"fixtures/format-{request.param}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
+    return request.param
 
 
 def assert_same_predictions(path, expected):
     actual = pd.read_csv(path)
-    pd.testing.assert_frame_equal(actual, expected[actual.columns], atol=1e-4)
-    assert actual.shape == (4, 5)
+    columns = ["sample", "prediction", "confidence", "p_blue", "p_red"]
+    pd.testing.assert_frame_equal(actual[columns], expected[columns], atol=1e-4)
+    assert ("ood_score" in actual) == ("ood_score" in expected)
 
 
 def read_trials(run):
@@ -62,6 +66,25 @@ def test_a_run_resumes_without_training(command, run, predictions):
     assert_same_predictions(Path(run, "test.csv"), pd.read_csv(predictions))
 
 
+@pytest.mark.parametrize("run", ["grid", "budgeted"])
+def test_a_run_is_updated_from_its_stored_networks_and_features(command, stored_format, run):
+    stored_folds = pd.read_parquet(Path(run, "samples.parquet")).set_index("sample")["fold"]
+    members = set(pd.read_parquet(Path(run, "logits"))["member"])
+    shutil.copy("new/red/0.png", "train/red/added.png")
+    flags = "--config", f"{run}.toml", "--weights", "backbone.safetensors"
+    result = command("search.run", "train", "--out", run, *flags)
+    assert (result.returncode, "1 added" in result.stdout) == (0, True), result.stderr
+    folds = pd.read_parquet(Path(run, "samples.parquet")).set_index("sample")["fold"]
+    assert folds[stored_folds.index].equals(stored_folds)
+    assert pd.read_parquet(Path(run, "logits"))["member"].value_counts().to_dict() == dict.fromkeys(
+        members, 17
+    )
+    if stored_format == 2:
+        shards = map(safetensors.numpy.load_file, Path(run).glob("features/*.safetensors"))
+        assert [len(shard["pixels"]) for shard in shards if "weights" in shard] == [1]
+
+
+@pytest.mark.parametrize("stored_format", [1], indirect=True)
 @pytest.mark.parametrize(
     ("arguments", "output"),
     [
@@ -77,6 +100,7 @@ def test_an_earlier_output_is_replaced(command, arguments, output):
     assert Path(output).read_bytes() != before
 
 
+@pytest.mark.parametrize("stored_format", [1], indirect=True)
 def test_a_search_keeps_user_files_that_it_does_not_write(command):
     for name in "test.csv", "paper.md":
         Path("budgeted", name).write_text("path,label\na.png,red\n")
