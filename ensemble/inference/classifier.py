@@ -25,8 +25,9 @@ from ensemble.inference.cached_features import compute_cached_outputs
 from ensemble.inference.new_data import list_new_samples
 from ensemble.inference.predictions import Predictions
 from ensemble.scoring.bootstrap import score_with_interval
+from ensemble.scoring.confusion import pack_confusion
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
-from ensemble.scoring.metrics import compute_score, pack_confusion
+from ensemble.scoring.metrics import compute_score
 from ensemble.uncertainty.out_of_distribution import NEIGHBOR_COUNT, ReferenceSet, score_novelty
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.color_mode import (

@@ -12,7 +12,6 @@ import numpy as np
 
 from ensemble.arrays import Floats, Ints, Mask
 from ensemble.config import MetricName
-from ensemble.scoring.confusion import pack_confusion as pack_confusion
 from ensemble.scoring.votes import ClassCounts, count_predictions, count_votes
 
 
