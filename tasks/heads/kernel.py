@@ -40,6 +40,7 @@ _SUBSETS = {
     "rank_features": FeatureSubset({"final", "depth"}, 1, is_ranked=True),
 }
 _RANK_INTERVAL_COUNT = 16
+_RANK_BATCH_SIZE = 4  # Intervals at once. More take more memory, and fewer take longer to export.
 _MAX_RANK_SAMPLE_COUNT = 4096
 
 
@@ -141,8 +142,9 @@ def _standardize(subset: HeadParameters, features: Tensor) -> Tensor:
     # The lower bound keeps the rank continuous where knots are equal.
     widths = (knots[1:] - knots[:-1]).clamp(min=1e-3)
     ranks = torch.zeros_like(inputs)
-    for index in range(len(widths)):
-        ranks += ((inputs - knots[index]) / widths[index]).clamp(0, 1)
+    for start in range(0, len(widths), _RANK_BATCH_SIZE):
+        intervals = slice(start, start + _RANK_BATCH_SIZE)
+        ranks += (inputs[:, None] - knots[:-1][intervals]).div_(widths[intervals]).clamp_(0, 1).sum(1)
     return (ranks / len(widths) - 0.5) * 12**0.5  # Uniform values then have unit variance.
 
 

@@ -140,7 +140,7 @@ class KernelSolver:
         return moments
 
     def _split_fold(self, fold: int) -> tuple[Tensor, ...]:
-        return (self._problem.folds == fold).nonzero()[:, 0].split(CHUNK_SIZE)
+        return torch.split((self._problem.folds == fold).nonzero()[:, 0], CHUNK_SIZE)
 
     def _compute_chunk_kernel(self, gamma: float, rows: Tensor, width: int) -> Tensor:
         """Return the kernel of a chunk from `_split_fold` and the first `width` support vectors."""

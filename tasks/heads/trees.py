@@ -22,7 +22,7 @@ from tasks.models.network import Network
 
 TREE_COUNT = 200
 _MIN_LEAF_SIZE = 2
-_MAX_DEPTH = 32  # Prediction takes this many steps, so stored heads depend on it.
+_MAX_DEPTH = 32
 _MAX_SAMPLES_PER_TREE = 4096  # Each tree draws its own, which bounds the time and the stored size.
 _PROBABILITY_FLOOR = 0.01
 _SECONDS_PER_VALUE = 3e-8  # For each sample, level and candidate feature of a tree.
@@ -63,7 +63,7 @@ class ExtraTrees(HeadFamily):
         self, names: Sequence[str], sample_count: int, feature_count: int, fold_count: int
     ) -> float:
         row_count = min(sample_count, _MAX_SAMPLES_PER_TREE)
-        value_count = row_count * math.log2(row_count + 1) * feature_count**0.5
+        value_count = row_count * math.log2(row_count + 1) * math.sqrt(feature_count)
         return (fold_count + 1) * TREE_COUNT * (2e-3 + _SECONDS_PER_VALUE * value_count)
 
 
@@ -82,6 +82,7 @@ def convert_trees(models: Sequence[Any], class_count: int) -> HeadParameters:
     )
     arrays = {
         "roots": roots,
+        "levels": np.arange(max(tree.max_depth for tree in trees)),  # A tracer can read only its length.
         "children": np.concatenate(children).astype(np.int32),
         "columns": columns.clip(min=0).astype(np.int32),
         "thresholds": np.concatenate([tree.threshold for tree in trees]).astype(np.float32),
@@ -94,7 +95,7 @@ def compute_tree_probabilities(trees: HeadParameters, features: Tensor) -> Tenso
     """Return the mean of the leaves (samples, classes) that `features` (samples, features) reach."""
     nodes = trees["roots"].repeat(features.shape[0], 1)
     children = trees["children"].flatten()
-    for _ in range(_MAX_DEPTH):
+    for _ in range(len(trees["levels"])):
         is_right = features.gather(1, trees["columns"][nodes].long()) > trees["thresholds"][nodes]
         nodes = children[2 * nodes + is_right.long()].long()
     return embedding(nodes, trees["probabilities"]).float().mean(1)
