@@ -67,7 +67,7 @@ def extract_detail(images: Floats, sigmas: tuple[float, float, float], floor: fl
     band = blur(images, sigmas[0]) - blur(images, sigmas[1])
     energy = blur(band**2, sigmas[2])
     energy += floor * energy.mean((1, 2), keepdims=True) + 0.02
-    return band / np.sqrt(energy)
+    return np.asarray(band / np.sqrt(energy))
 
 
 def project_rings(images: Floats) -> tuple[Complexes, Floats]:
