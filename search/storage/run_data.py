@@ -198,7 +198,7 @@ def _check_separated_copies(
     originals: dict[int, int] = {}  # Set → its first row, which is a stored one if possible.
     stored_folds = set()
     separated = []
-    for row in np.argsort(is_new, kind="stable"):
+    for row in np.argsort(is_new, kind="stable").tolist():
         original = originals.setdefault(copy_sets[row], row)
         if not is_new[row]:
             stored_folds.add((copy_sets[row], all_folds[row]))

@@ -59,7 +59,7 @@ def extract_detail(images: Floats, sigmas: tuple[float, float, float], floor: fl
 
     def blur(values: Floats, sigma: float) -> Floats:
         kernel = _get_kernel(size, sigma)
-        blurred = kernel @ (values.reshape(-1, size) @ kernel).reshape(values.shape)
+        blurred: Floats = kernel @ (values.reshape(-1, size) @ kernel).reshape(values.shape)
         blurred *= disc / (kernel @ disc @ kernel + 1e-9)
         return blurred
 

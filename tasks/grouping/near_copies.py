@@ -123,7 +123,7 @@ class _Views:
             fitted, residuals = align_images(details[: len(rows)], details[len(rows) :], transforms[rows], 2)
             asymmetry = align_images(details, details, self._reflections[views], 1)[1].reshape(2, -1).min(0)
             is_copy[rows] = residuals + _compute_penalty(fitted) < _FINE_ACCEPTED_RATIO * asymmetry
-        return pairs[is_copy]
+        return np.asarray(pairs[is_copy])
 
     def _align_coarsely(self, pairs: Indices) -> tuple[Floats, Floats]:
         transforms = np.empty((len(pairs), 2, 3), np.float32)

@@ -51,7 +51,7 @@ def propose_pairs(vectors: Floats, rings: Complexes, queries: Indices, sets: Ind
             pairs.append(np.column_stack([rows.repeat(count), candidates[nearest].ravel()]))
             correlation = correlate_rotations(*rings[pairs[-1].T]).max(axis=(1, 2))
             scores.append(np.take_along_axis(similarity, nearest, 1).ravel() + correlation)
-    return np.concatenate(pairs)[np.argsort(-np.concatenate(scores), kind="stable")]
+    return np.asarray(np.concatenate(pairs)[np.argsort(-np.concatenate(scores), kind="stable")])
 
 
 def _compute_invariants(details: Floats) -> Floats:
