@@ -33,7 +33,7 @@ class EnsembleModule(nn.Module):
         networks = [network for models in self.loaded_models.values() for network, _ in models]
         # Frozen views share layers. If one is registered twice, the tracer replaces every module by a proxy.
         self.layers = nn.ModuleList(
-            dict.fromkeys(layer for network in networks for layer in network.get_new_layers())
+            dict.fromkeys(layer for network in networks for layer in network.get_new_layers().children())
         )
 
     def forward(self, *stacks: Tensor) -> Tensor:
