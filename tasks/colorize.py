@@ -1,11 +1,10 @@
 """`python -m tasks.colorize`: write the colorizations of one stack as PNG images."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from tasks.runtime import cli_options
 from tasks.runtime.cli import run_cli_and_exit
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import result_logger
@@ -15,7 +14,9 @@ def main(
     stack: Annotated[Path, typer.Argument(description="An image, a multi-page file or a frame directory.")],
     out: Annotated[Path, typer.Option(description="The output directory.")],
     colorizations: Annotated[str | None, typer.Option(description="Comma-separated names.")] = None,
-    frames: cli_options.FramesOption = None,
+    frames: Annotated[
+        Literal["lights", "channels"] | None, typer.Option(description="What the frames are.")
+    ] = None,
 ) -> None:
     """Write OUT/<colorization>.png at full size."""
     import imagecodecs

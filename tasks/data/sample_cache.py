@@ -72,7 +72,7 @@ def _compute_key(prefix: str, paths: Sequence[str]) -> bytes:
         # A directory, such as a Zarr store, changes with any file in it. Decoding reports a missing file.
         contents = sorted(Path(path).rglob("*")) if os.path.isdir(path) else []  # noqa: PTH112
         with suppress(OSError):
-            for status in map(os.stat, [path, *contents]):
+            for status in map(os.stat, [path, *map(str, contents)]):
                 signatures.append(
                     (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
                 )

@@ -16,7 +16,7 @@ from safetensors import safe_open
 
 from tasks.formats.encoding import Encoding
 from tasks.io.atomic import write_atomic
-from tasks.models.checkpoint import read_candidate, serialize_checkpoint
+from tasks.models.checkpoint import Arrays, read_candidate, serialize_checkpoint
 from tasks.recipe import Candidate
 from tasks.runtime.errors import InputError
 
@@ -53,7 +53,7 @@ class FeatureStore:
 
     def write_shard(self, digests: Sequence[str], features: Features) -> None:
         keys = np.frombuffer("".join(digests).encode(), np.uint8).reshape(len(features), -1)
-        arrays = {"pixels": keys, "features": features, "weights": self._weights_digest}
+        arrays: Arrays = {"pixels": keys, "features": features, "weights": self._weights_digest}
         path = self._directory / f"{self._stem}-{secrets.token_hex(4)}-features.safetensors"
         write_atomic(path, serialize_checkpoint(self._candidate, arrays))
         vars(self).pop("_locations", None)
@@ -80,7 +80,7 @@ class FeatureStore:
     @cached_property
     def _locations(self) -> dict[str, tuple[Path, int]]:
         """Return the shard and the row of each pixel digest."""
-        locations = {}
+        locations: dict[str, tuple[Path, int]] = {}
         for path in self.list_shards():
             locations |= {digest: (path, row) for row, digest in enumerate(self._read_digests(path))}
         return locations

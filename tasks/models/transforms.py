@@ -10,7 +10,6 @@ from tasks.colorizations.builtin import Colorization
 from tasks.recipe import Recipe
 
 
-@torch.autocast("cpu", enabled=False)  # A caller may use bfloat16.
 def get_orientation_matrices(recipe: Recipe) -> Tensor:
     """Return affine matrices (orientations, 2, 3) from output to input position, in the recipe's view."""
     indices = [
@@ -19,7 +18,8 @@ def get_orientation_matrices(recipe: Recipe) -> Tensor:
         for turn in range(0, 4, 4 // recipe.turns)
     ]
     view = _create_orientation_matrix(recipe.orientation) / recipe.zoom
-    return pad(torch.stack([view @ _create_orientation_matrix(index) for index in indices]), (0, 1))
+    with torch.autocast("cpu", enabled=False):  # A caller may use bfloat16.
+        return pad(torch.stack([view @ _create_orientation_matrix(index) for index in indices]), (0, 1))
 
 
 def _create_orientation_matrix(index: int) -> Tensor:
