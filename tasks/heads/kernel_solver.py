@@ -18,7 +18,7 @@ from torch.nn.functional import one_hot
 from tasks.heads.base import CHUNK_SIZE, FLOPS_PER_SECOND, NO_FOLD, Fit, FitProblem
 
 MAX_SUPPORT_COUNT = 3072
-_MIN_CACHE_BYTES = 2**29  # For the products of samples and support vectors, which every head reads twice.
+_CACHE_BYTES = 3 * 2**27  # For the products of samples and support vectors, which every head reads twice.
 _STRIP_SIZE = 256  # Rows of a symmetric matrix that are computed at once.
 _FLOAT32_ROUNDING = 2**-24
 
@@ -46,11 +46,10 @@ class KernelSolver:
             lambda start: _add_strip(products, self._support, start), range(0, len(products), _STRIP_SIZE)
         )
         self._support_products = _fill_upper_triangle(products).div_(self._support.shape[1])
-        self._cache: dict[int, tuple[Tensor, Tensor]] = {}  # By the first row of a chunk.
-        feature_bytes = features.numel() * features.element_size()
-        self._max_cached_chunk_count = max(_MIN_CACHE_BYTES, feature_bytes // 4) // (
-            4 * CHUNK_SIZE * len(products)
-        )
+        # One allocation, because the allocator does not return many small ones to the system.
+        cached_count = 0 if len(products) == len(features) else _CACHE_BYTES // (4 * len(products))
+        self._cached_products = torch.empty(min(cached_count, len(features)), len(products))
+        self._squares = torch.full((len(features),), torch.nan)  # NaN until a row's first use.
 
     def get_support(self, fit: Fit) -> Tensor:
         """Return the float16 support vectors that the coefficients of `fit` belong to."""
@@ -145,15 +144,16 @@ class KernelSolver:
     def _compute_chunk_kernel(self, gamma: float, rows: Tensor, width: int) -> Tensor:
         """Return the kernel of a chunk from `_split_fold` and the first `width` support vectors."""
         self._problem.heartbeat.record()
-        key = int(rows[0])
-        if key in self._cache:
-            products, squares = self._cache[key]
+        cached_rows = rows[rows < len(self._cached_products)]
+        skipped_count = 0 if self._squares[rows].isnan().any() else len(cached_rows)
+        inputs = self._standardize(self._features[rows[skipped_count:]])
+        products = (inputs @ self._support.T).div_(inputs.shape[1])
+        if skipped_count:
+            products = torch.cat([self._cached_products[cached_rows], products])
         else:
-            inputs = self._standardize(self._features[rows])
-            products = (inputs @ self._support.T).div_(inputs.shape[1])
-            squares = compute_squares(inputs)
-            if len(self._cache) < self._max_cached_chunk_count:
-                self._cache[key] = products, squares
+            self._cached_products[cached_rows] = products[: len(cached_rows)]
+            self._squares[rows] = compute_squares(inputs)
+        squares = self._squares[rows]
         return compute_kernel(gamma, products[:, :width], squares, self._support_squares[:width])
 
 

@@ -29,7 +29,7 @@ def limit_support(monkeypatch):
         monkeypatch.setattr(kernel_solver, "MAX_SUPPORT_COUNT", count)
         monkeypatch.setattr(kernel_solver, "CHUNK_SIZE", 32)
         monkeypatch.setattr(kernel_solver, "_STRIP_SIZE", 16)
-        monkeypatch.setattr(kernel_solver, "_MIN_CACHE_BYTES", 2 * 4 * 32 * count)
+        monkeypatch.setattr(kernel_solver, "_CACHE_BYTES", 4 * 150 * count)
 
     return set_limit
 
