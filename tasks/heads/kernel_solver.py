@@ -180,7 +180,9 @@ def estimate_solver_seconds(
     if sample_count == support_count:
         head_flops = 2.2 * factorization_flops + 1.3 * support_count**3 + 400 * fold_count * support_count**2
     else:
-        shared_flops += 2 * sample_count * support_count * feature_count
+        uncached_count = max(0, sample_count - _CACHE_BYTES // (4 * support_count))
+        row_count = sample_count + (2 * head_count - 1) * uncached_count
+        shared_flops += 2 * row_count * support_count * feature_count
         head_flops = 5 * factorization_flops + (1.3 * sample_count + 1500 * fold_count) * support_count**2
     return (shared_flops + head_count * head_flops) / FLOPS_PER_SECOND
 
