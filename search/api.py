@@ -29,6 +29,7 @@ def run_search(
     groups: str | Collection[object] | None = None,
     test: Data | None = None,
     test_labels: Collection[object] | None = None,
+    test_groups: Collection[object] | None = None,
     preset: str | None = None,
     config: str | PathLike[str] | None = None,
     **settings: Any,
@@ -36,6 +37,7 @@ def run_search(
     """Run or resume a search in the run directory `out`. `ensemble.load(out)` loads the result.
 
     `data` and `test` are paths or addresses, or else one array or path for each sample, with their labels.
+    Test samples whose `test_groups` value is among `groups` are left out of the test score.
     With a path, `labels` and `groups` are the options --labels and --groups.
     `settings` are those of docs/settings.md, such as `budget="10m"` or `backbones=["resnet18"]`.
     Raises `InputError` for bad input, and `UnfinishedError` where the command would exit 1.
@@ -52,6 +54,8 @@ def run_search(
         raise InputError("labels is missing. Give labels with arrays, one per sample.")
     if test is not None and isinstance(test, str | PathLike) != (test_labels is None):
         raise InputError("Give test_labels with test arrays, one per sample, and none with a path.")
+    if test_groups is not None and test_labels is None:
+        raise InputError("test_groups needs test arrays. With a path, the option `groups` applies to it.")
     # With arrays, any text in the setting `groups` marks the groups as declared.
     options = (
         {"labels": labels, "groups": groups} if is_path else {"groups": None if groups is None else "group"}
@@ -72,7 +76,7 @@ def run_search(
         return list_given_samples(source, values, sample_groups, run_settings.layout)
 
     train_source = open_source(data, labels, groups)
-    test_source = None if test is None else open_source(test, test_labels)
+    test_source = None if test is None else open_source(test, test_labels, test_groups)
     # A caller that has configured logging receives the messages there.
     with nullcontext() if logger.hasHandlers() else log_to_console():
         if incomplete_work := run_pipeline(train_source, fspath(out), run_settings, test_source, start_time):

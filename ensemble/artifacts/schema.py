@@ -133,6 +133,7 @@ class TestedFusion(Fusion):
     # The test samples that are not scored: copies of training images, and others of training groups.
     test_copies: int = 0
     test_group_members: int = 0
+    test_lacks_groups: bool = False  # Although the training data has some, so no overlap could be found.
 
     @property
     def has_test_results(self) -> bool:

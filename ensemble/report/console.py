@@ -94,6 +94,11 @@ def list_test_caveats(ensemble: Ensemble | Student) -> list[str]:
             "The test score leaves out" if ensemble.test else "There is no test score: the test data has only"
         )
         caveats.append(f"{start} {', and '.join(parts)}. test.csv names them in its column excluded.")
+    if ensemble.test_lacks_groups:
+        caveats.append(
+            "The training data has groups and the test data has none, so the test score may include samples "
+            "of training groups."
+        )
     if untested_classes := _list_untested_classes(ensemble):
         caveats.append(
             f"No scored test sample has the label {format_list(untested_classes)}, so the test score is not "

@@ -32,6 +32,7 @@ class JobPlanner:
         self._cost_model = cost_model
         self._shard_counts: Counter[Hashable] = Counter()  # Those not yet stored, by extraction.
         self._blocked_jobs: dict[Hashable, list[FitHeadsJob]] = defaultdict(list)  # By extraction.
+        self._extraction_errors: dict[Hashable, str] = {}
         self._job_counts: dict[Candidate, int] = {}  # The trial jobs that each open proposal waits for.
         self._seconds: dict[Candidate, float] = defaultdict(float)
 
@@ -47,6 +48,10 @@ class JobPlanner:
         folds = tuple(fold for fold in proposal.folds if fold in missing_folds)
         if not folds:
             self.outcomes.append(Outcome(candidate, 0))
+        elif candidate.recipe.frozen and (
+            error := self._extraction_errors.get(_identify_extraction(candidate, False))
+        ):
+            self.outcomes.append(Outcome(candidate, 0, error))
         elif candidate.recipe.frozen:
             self._job_counts[candidate] = 1
             extraction = self._add_extraction(candidate, is_test=False)
@@ -79,6 +84,7 @@ class JobPlanner:
         if isinstance(job, ExtractJob):
             extraction = _identify_extraction(job.candidate, job.is_test)
             self._shard_counts[extraction] -= 1
+            self._extraction_errors[extraction] = cause
             failed = [blocked.candidate for blocked in self._blocked_jobs.pop(extraction, [])]
         else:
             failed = [job.candidate]

@@ -1,7 +1,6 @@
 """Reading and scoring --test data."""
 
 import hashlib
-import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,6 @@ from tasks.data.sample_cache import SampleCache
 from tasks.discovery.scan import Manifest, create_input_error, list_samples
 from tasks.formats.encoding import Encoding
 from tasks.grouping.inference import read_groups
-from tasks.grouping.record import Grouping
 from tasks.runtime.errors import InputError
 
 _GROUP_REASON = "training group "
@@ -57,11 +55,13 @@ def score_test(classifier: Classifier, predictions: Predictions) -> dict[str, ob
     if not is_student:
         write_predictions(run / TEST_PREDICTIONS_FILE, predictions, {"excluded": reasons})
     rows = np.flatnonzero([not reason for reason in reasons])
+    grouping = classifier.record.grouping
     group_member_count = sum(reason.startswith(_GROUP_REASON) for reason in reasons)
     return {
         "test": classifier.score_predictions(predictions.take_rows(rows)) if len(rows) else None,
         "test_copies": len(reasons) - len(rows) - group_member_count,
         "test_group_members": group_member_count,
+        "test_lacks_groups": bool(grouping and grouping.source) and not any(predictions.groups),
     }
 
 
@@ -93,14 +93,6 @@ def _read_test_groups(test: Dataset, train: RunData, settings: Settings) -> list
     if settings.groups == "":
         return None
     groups = read_groups(train.grouping, test)
-    if not groups and settings.groups:
-        # The pattern does not match every test id, but those that it matches may name training groups.
-        with suppress(re.error):
-            matches = read_groups(Grouping(source="names", pattern=settings.groups), test) or []
-            groups = [
-                name if name in train.group_names else own
-                for name, own in zip(matches, test.ids, strict=True)
-            ]
     if not groups or groups == test.ids:
         return None
     # A sample without a group has its own id as one, which a training sample may have too.
@@ -112,14 +104,7 @@ def _read_test_groups(test: Dataset, train: RunData, settings: Settings) -> list
 
 def _list_test_samples(test: Path, train: Manifest, settings: Settings, encoding: Encoding) -> Manifest:
     layout = settings.layout.model_copy(update={"images": settings.test_images or settings.images})
-    manifest = list_samples(
-        test, layout.model_copy(update={"groups": None}), encoding=encoding, training=train.description
-    )
-    if layout.groups:
-        # Test groups only serve the interval and the check for overlap, so test data need not have any.
-        with suppress(InputError):
-            grouped_manifest = list_samples(test, layout, encoding=encoding, training=train.description)
-            manifest = manifest if grouped_manifest.diagnostics.problems else grouped_manifest
+    manifest = list_samples(test, layout, encoding=encoding, training=train.description)
     manifest = manifest.test or manifest  # Data with splits contributes only its test split.
     if settings.images and not settings.test_images and test.is_file():
         training_files = {sample.files for sample in train.samples}

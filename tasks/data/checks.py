@@ -94,8 +94,7 @@ def list_name_hints(samples: Sequence[Sample]) -> list[str]:
                 hints.append(
                     f"The names suggest {len(group_sizes):,} groups "
                     f"({format_list(sorted(group_sizes, key=get_natural_sort_key))}). "
-                    "A run uses such groups only if the images confirm them. To be sure, pass --groups "
-                    f"'{pattern}'."
+                    f"To declare them, pass --groups '{pattern}'."
                 )
     # Several patterns often produce the same groups, so keep only the first hint for each group count.
     return list({hint.partition("(")[0]: hint for hint in reversed(hints)}.values())[::-1]

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from tasks.data.metadata import SampleFormat, SampleMetadata, read_sample
 from tasks.data.resize import Shape
+from tasks.discovery.containers.staging import restore_paths
 from tasks.formats.pixels import Pixels
 from tasks.io.parquet import read_parquet, write_parquet
 from tasks.runtime.errors import InputError
@@ -67,8 +68,12 @@ class SampleCache:
 
 
 def _compute_key(prefix: str, paths: Sequence[str]) -> bytes:
-    signatures = []
+    signatures: list[object] = []
     for path in paths:
+        if restore_paths(path) != path and os.path.isfile(path):  # noqa: PTH113
+            # A member of an archive has a new path and new times in each command.
+            signatures.append((Path(path).suffix, hashlib.sha256(Path(path).read_bytes()).digest()))
+            continue
         # A directory, such as a Zarr store, changes with any file in it. Decoding reports a missing file.
         contents = sorted(Path(path).rglob("*")) if os.path.isdir(path) else []  # noqa: PTH112
         with suppress(OSError):

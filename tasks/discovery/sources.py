@@ -87,8 +87,12 @@ def assign_groups(samples: list[Sample], listing: Listing) -> list[Sample]:
     source = None
     if option:
         groups, source, problems = capture_values(samples, "--groups", option)
-        listing.diagnostics.problems += problems
-    elif option is None and (inferred := _infer_sources(samples, listing)):
+        if listing.is_training:
+            listing.diagnostics.problems += problems
+        elif any(groups):  # Test groups only reveal an overlap, so those that are known must count.
+            groups = [group or sample.id for sample, group in zip(samples, groups, strict=True)]
+    is_inferred = option is None or (option and not listing.is_training and not any(groups))
+    if is_inferred and (inferred := _infer_sources(samples, listing)):
         column, values = inferred
         listing.description.group_column = column or None
         source = f"the column {column}" if column else "the directories"
@@ -113,7 +117,8 @@ def _infer_sources(samples: list[Sample], listing: Listing) -> tuple[str, list[s
     )
     if names and ranks[names[0]] == 0:
         return names[0], _read_column(samples, names[0])
-    if (column := listing.training.group_column) and column in names:
+    training_rank = get_source_rank(listing.training.group_column or listing.layout.groups or "")
+    if column := next((name for name in names if ranks[name] == training_rank), None):
         return column, clear_placeholders(_read_column(samples, column), [None] * len(samples))
     if not listing.labelled:
         return None

@@ -28,11 +28,21 @@ _MIN_EXCESS_DEVIATIONS = 5
 
 
 def find_group_pattern(dataset: Dataset, copy_sets: Indices) -> str | None:
-    """Return a pattern that the pixels confirm, or else one for a word and a number, such as patient07."""
+    """Return a pattern that the pixels confirm, or one for a word and a number, such as patient07.
+
+    If there are both, the one with fewer groups applies, since a patient can have several slides.
+    """
     assert dataset.thumbnails is not None
-    labels = encode_values(dataset.labels)
-    if confirmed := _find_confirmed_pattern(dataset.ids, labels, dataset.thumbnails, copy_sets):
-        return confirmed
+    confirmed = _find_confirmed_pattern(
+        dataset.ids, encode_values(dataset.labels), dataset.thumbnails, copy_sets
+    )
+    patterns = filter(None, [confirmed, _find_source_pattern(dataset)])
+    return min(
+        patterns, key=lambda pattern: len(set(capture_names(pattern, dataset.ids) or ())), default=None
+    )
+
+
+def _find_source_pattern(dataset: Dataset) -> str | None:
     ranks = {word: get_source_rank(word) or 0 for word in re.findall(r"([A-Za-z]+)[-_ ]?\d", dataset.ids[0])}
     for word in sorted(filter(ranks.get, ranks), key=ranks.__getitem__):
         names = capture_names(pattern := rf"([^/]*?{word}[-_ ]?\d+)", dataset.ids)

@@ -21,6 +21,7 @@ from tasks.data.resize import Shape
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import list_samples
 from tasks.models.network import BATCH_PIXEL_COUNTS
+from tasks.plugins import register_colorization
 from tasks.runtime.errors import InputError
 
 BATCH_SIZE = 4
@@ -172,3 +173,27 @@ def test_a_file_that_changes_during_a_command_is_named(write_stripes, tmp_path):
     shutil.copy(tmp_path / "red/p0_0.png", tmp_path / "blue/p1_1.png")
     with pytest.raises(InputError, match=r"blue/p1_1\.png has changed"):
         dataset.read_stacks(Shape(16, "pad"))
+
+
+@pytest.mark.usefixtures("restore_plugin_tables")
+def test_a_failed_shard_fails_every_candidate_of_its_extractor(search, stripes, tmp_path):
+    first_stack = load_dataset(list_samples(stripes, Layout()), [Shape(16, "pad")]).stacks[Shape(16, "pad")][
+        0
+    ]
+
+    def reject_first_sample(stacks):
+        assert not np.array_equal(stacks[0], first_stack), "not this one"
+        return stacks
+
+    register_colorization("rejecting", reject_first_sample)
+    flags = "--colorizations", "rejecting,rgb", "--seeds", 2
+    result = search(*flags, batches_per_shard=1, executor=RecordingExecutor(3))
+    assert (result.returncode, result.stderr.count("is missing: ")) == (1, 2)
+    assert len(read_logits(tmp_path / "run")) == 2 * 48
+
+
+def test_a_repeated_command_decodes_no_member_of_an_archive(search, stripes, tmp_path, monkeypatch):
+    archive = shutil.make_archive(tmp_path / "data", "zip", stripes)
+    assert search(data=archive).returncode == 0
+    monkeypatch.delattr(metadata, "decode_stack")
+    assert search(data=archive).returncode == 0

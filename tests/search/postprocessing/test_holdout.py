@@ -1,5 +1,6 @@
 import json
 import shutil
+import tomllib
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from sklearn.metrics import f1_score
 
 import ensemble
 from ensemble.export import export_bundle
+from search import run_search
 from search.postprocessing import holdout
 
 SETTINGS = """
@@ -24,6 +26,7 @@ turns = 1
 frozen = true
 heads = ["ridge"]
 """
+GRID = {"backbones": ["resnet18"], "folds": 2, "recipe": tomllib.loads(SETTINGS)["recipe"]}
 # Of the test images, by name.
 EXPECTED_REASONS = {
     "a/P50_exact.png": "copy of a/P0_0.png",
@@ -46,11 +49,11 @@ def save_image(image, path):
 
 @pytest.fixture(scope="module")
 def search(command):
-    def run_search(root, *options):
+    def run(root, *options):
         config = root / "settings.toml"
         return command("search.run", root / "train", "--out", root / "run", "--config", config, *options)
 
-    return run_search
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -131,3 +134,34 @@ def test_missing_classes_stop_an_update_until_it_is_confirmed(project, search, t
     assert list(ensemble.load(root / "run").classes_) == list("ab")
     previous = ensemble.load(root / "run/before-update-1")
     np.testing.assert_allclose(previous.predict_proba(root / "test"), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("column", "groups", "expected"),
+    [
+        ("patient_id", "patient_id", 2),
+        ("Patient", "patient_id", 2),
+        ("patient", None, 2),
+        ("note", None, None),
+    ],
+)
+def test_training_patients_are_found_in_any_test_sheet_or_else_a_caveat_is_given(
+    write_stripes, tmp_path, monkeypatch, column, groups, expected
+):
+    monkeypatch.setattr("search.postprocessing.finalize.write_report", lambda *_: None)
+    patients = {"train": [f"Q{index // 2}" for index in range(16)], "test": ["Q0", "", "Q7", "Q99"]}
+    for seed, (split, header) in enumerate([("train", "patient_id"), ("test", column)]):
+        paths = sorted(write_stripes(tmp_path / split, len(patients[split]) // 2, seed=seed).glob("*/*"))
+        table = {"path": paths, "label": [path.parent.name for path in paths], header: patients[split]}
+        pd.DataFrame(table).to_csv(tmp_path / f"{split}.csv", index=False)
+    run_search(tmp_path / "train.csv", tmp_path / "run", test=tmp_path / "test.csv", groups=groups, **GRID)
+    result = ensemble.load(tmp_path / "run").ensemble
+    assert (result.test_group_members, result.test_lacks_groups) == (expected or 0, expected is None)
+
+
+def test_test_groups_of_arrays_are_compared_with_the_training_groups(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(20, 16, 16), dtype=np.uint8)
+    arguments = {"labels": np.arange(16) % 2, "groups": np.arange(16) // 2, "test_labels": [0, 1, 0, 1]}
+    run_search(images[:16], tmp_path, test=images[16:], test_groups=[7, 8, 9, 0], **arguments, **GRID)
+    excluded = pd.read_csv(tmp_path / "test.csv", keep_default_na=False)["excluded"]
+    assert excluded.tolist() == ["training group 7", "", "", "training group 0"]

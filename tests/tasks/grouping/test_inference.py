@@ -139,3 +139,15 @@ def test_uniform_classes_are_not_near_copies(tmp_path, contrast):
             pixels = contrast * (template + rng.normal(0, 1, template.shape)) + 8 * label + index
             images[f"c{label}/{index}.png"] = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
     assert infer_groups_by_id(tmp_path, images) is None
+
+
+def test_patients_outrank_their_slides_although_only_the_slides_look_alike(tmp_path):
+    rng = np.random.default_rng(0)
+    images = {
+        f"{'ab'[patient % 2]}/patient{patient:02}_slide{slide}_{index}.png": make_texture(rng, brightness)
+        for patient in range(8)
+        for slide, brightness in enumerate(rng.uniform(40, 210, 4))
+        for index in range(4)
+    }
+    expected = {name: name.partition("_")[0] for name in images}
+    assert get_partition(infer_groups_by_id(tmp_path, images)) == get_partition(expected)
