@@ -75,9 +75,7 @@ def extract_candidate(dataset, backbone, size, cache_directory, colorization=Non
     BACKBONE_STORE.load_optional_weights(backbone)
     entry = FrozenEntry(id="", backbone=backbone, sizes=(16, size), max_time_fraction=1, **view)
     colorization = colorization or DEFAULT_COLORIZATIONS[dataset.encoding.kind]
-    candidate, *_ = list_frozen_candidates(
-        entry, colorization, 0, dataset.median_side, Settings(), BACKBONE_STORE
-    )
+    candidate, *_ = list_frozen_candidates(entry, colorization, 0, dataset, Settings(), BACKBONE_STORE)
     if candidate.recipe.input_size != size:
         return None
     plane_count = count_planes(colorization, dataset.encoding)

@@ -5,6 +5,7 @@ from search.storage.backbone_store import BackboneStore
 from search.strategies.default_space import get_named_sizes
 from search.strategies.portfolio import FrozenEntry
 from tasks.backbone_names import STATISTICS_BACKBONE
+from tasks.data.dataset import Dataset
 from tasks.data.resize import Shape
 from tasks.pretrained import has_stages
 from tasks.recipe import Candidate, Recipe
@@ -12,6 +13,7 @@ from tasks.recipe import Candidate, Recipe
 _DECODED_SIZES = 32, 64, 128, 160, 224, 448  # Few, so that candidates share them.
 _USUAL_MAX_SIZE = 224
 _MAX_UPSAMPLING = 3
+_MAX_SAMPLES_FOR_ALL_HEADS = 10_000  # Beyond it, each head takes about as long as a small backbone.
 _PROBE_BACKBONE = "dinov2"  # Its plain linear probe is a baseline.
 
 
@@ -19,7 +21,7 @@ def list_frozen_candidates(
     entry: FrozenEntry,
     colorization: str,
     seed: int,
-    median_side: int,
+    dataset: Dataset,
     settings: Settings,
     backbone_store: BackboneStore,
 ) -> list[Candidate]:
@@ -28,14 +30,14 @@ def list_frozen_candidates(
         frozen=True,
         refit=True,
         pooling="depths" if has_stages(entry.backbone) else "own",
-        heads=_list_heads(entry),
+        heads=_list_heads(entry, len(dataset.ids)),
         balance=1,
         turns=1,
         orientation=entry.orientation,
         zoom=entry.zoom,
     )
     candidates = []
-    for shape, resolution in reversed(_list_inputs(entry, median_side, settings)):
+    for shape, resolution in reversed(_list_inputs(entry, dataset.median_side, settings)):
         fields = shape._asdict() | {"resolution": None if resolution == shape.size else resolution}
         candidates.append(
             backbone_store.create_candidate(
@@ -45,9 +47,11 @@ def list_frozen_candidates(
     return candidates
 
 
-def _list_heads(entry: FrozenEntry) -> tuple[str, ...]:
+def _list_heads(entry: FrozenEntry, sample_count: int) -> tuple[str, ...]:
     if entry.backbone == STATISTICS_BACKBONE:
         return "kernel_rank", "extra_trees"
+    if sample_count > _MAX_SAMPLES_FOR_ALL_HEADS:
+        return ("kernel_rbf", "kernel_outlier") if has_stages(entry.backbone) else ("kernel_rbf",)
     heads = ["kernel_rbf", "kernel_linear"]
     if has_stages(entry.backbone):
         heads += ["kernel_final", "kernel_outlier"]

@@ -54,7 +54,7 @@ class CandidateProposer:
         self._backbone_store = backbone_store
         self._cost_model = cost_model
         self._attempts = attempts
-        self._median_side = dataset.median_side
+        self._dataset = dataset
         fold_count = cost_model.fold_count
         self._train_sample_count = max(1, len(dataset.ids) * (fold_count - 1) // fold_count)
         self._space = resolve_search_space(settings, dataset)
@@ -163,7 +163,7 @@ class CandidateProposer:
             entry,
             entry.get_colorization(self._frozen_colorizations),
             self._get_next_seed(),
-            self._median_side,
+            self._dataset,
             self._settings,
             store,
         )

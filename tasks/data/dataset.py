@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,7 +82,7 @@ class Dataset:
                 handles.append(spool.write_array(result[1][0]))
             return _concatenate_stacks(spool, handles, self.encoding.channels)
 
-    @property
+    @cached_property
     def median_side(self) -> int:
         """Return the median of the samples' longer sides, in px."""
         return statistics.median_low(map(max, self.sizes))
