@@ -40,7 +40,7 @@ PASS_SECONDS = {
 }
 
 
-def probe_backbone(_, backbone, recipe, __):
+def probe_backbone(_, backbone, recipe, *__):
     return Probe(PASS_SECONDS.get(backbone, 0.24) * 0.75**recipe.drop_stages / 224**2, 1e-3, 6144)
 
 

@@ -58,6 +58,7 @@ def docs_directory(tmp_path, monkeypatch, write_stripes):
     monkeypatch.setattr("search.api.read_settings", read_reduced_settings)
     monkeypatch.setattr("search.pipeline.run_pipeline", partial(run_pipeline, executor=LocalExecutor()))
     monkeypatch.setattr(Budget, "is_past_deadline", lambda budget: budget.has_member and budget.has_member())
+    monkeypatch.setattr("search.strategies.portfolio.count_core_seconds", lambda _: -1)
     monkeypatch.setattr("search.strategies.default_space.LARGE_BACKBONES", ())
     monkeypatch.setattr("search.strategies.default_space.BACKBONES", ("resnet18",))
     monkeypatch.setattr("search.postprocessing.student.MAX_EPOCHS", 3)

@@ -63,7 +63,8 @@ class LocalExecutor:
             thread_count = request.allocation.thread_count
             if not hasattr(thread_state, "runner"):
                 torch.set_num_threads(thread_count)
-                thread_state.runner = TrialRunner(self._device, thread_count, frozen_networks)
+                # Heads are often the last job, so their folds may use every core.
+                thread_state.runner = TrialRunner(self._device, get_core_count(), frozen_networks)
             return run_job(thread_state.runner, request.job, request.inputs, heartbeat)
 
         caller_thread_count = torch.get_num_threads()

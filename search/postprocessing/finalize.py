@@ -1,18 +1,21 @@
 """The final steps of a run: select the ensemble, score it, write the report and distill."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from ensemble.artifacts.paths import (
     ENSEMBLE_FILE,
+    LOGITS_DIRECTORY,
     PAPER_FILE,
     REPORT_FILE,
     THUMBNAILS_FILE,
 )
-from ensemble.artifacts.schema import carry_over_test_score, read_ensemble, write_ensemble
+from ensemble.artifacts.schema import FORMAT, Ensemble, carry_over_test_score, read_ensemble, write_ensemble
 from ensemble.artifacts.student_versions import replace_ensemble
 from ensemble.inference.classifier import Classifier
+from ensemble.pool.readers import read_pool
 from ensemble.report.console import print_summary
 from ensemble.report.page import write_report
 from ensemble.report.paper import MembersByColorization, format_paper_tables
@@ -48,10 +51,15 @@ def finalize_run(
     profiler = LatencyProfiler(dataset, get_default_device(use_gpu))
     if settings.max_ms or settings.distill:
         record_latencies(run_directory, profiler)
-    pool, ensemble = select_ensemble(run_directory, settings.selection)
     previous = read_ensemble(ensemble_path) if ensemble_path.exists() else None
-    if previous and not test:
-        ensemble = carry_over_test_score(previous, ensemble)
+    has_current_results = _has_current_results(run_directory.path)
+    if has_current_results and isinstance(previous, Ensemble) and _was_selected_with(previous, settings):
+        pool = replace(read_pool(run_directory.path), timing=run_directory.record.timing)
+        ensemble = previous
+    else:
+        pool, ensemble = select_ensemble(run_directory, settings.selection)
+        if previous and not test:
+            ensemble = carry_over_test_score(previous, ensemble)
     replace_ensemble(run_directory.path, ensemble)
     load_classifier = cache(lambda: Classifier(run_directory.path, profiler.device))
     if test:
@@ -67,7 +75,7 @@ def finalize_run(
         tables = format_paper_tables(pool, columns, settings.ensembles, settings.positive, settings.selection)
         write_atomic(run_directory.path / PAPER_FILE, tag_text(tables, "paper"))
         result_logger.info(f"The tables are in {run_directory.store.location}/{PAPER_FILE}")
-    if not (previous and previous.is_equivalent(ensemble) and _has_current_pictures(run_directory.path)):
+    if not (previous and previous.is_equivalent(ensemble) and has_current_results):
         try:
             pictures = render_large_pictures(load_classifier(), manifest, pool)
         except InputError as error:
@@ -81,12 +89,17 @@ def finalize_run(
         distill_ensemble(run_directory, pool, ensemble, settings, backbone_store, profiler, test)
 
 
-def _has_current_pictures(directory: Path) -> bool:
-    """Return whether the report's pictures were drawn after the last trial was stored."""
+def _has_current_results(directory: Path) -> bool:
+    """Return whether a command has reached its report since the trials last changed."""
     path = directory / THUMBNAILS_FILE
-    return path.exists() and all(
-        file.stat().st_mtime_ns < path.stat().st_mtime_ns for file in list_trial_files(directory)
-    )
+    sources = directory / LOGITS_DIRECTORY, *list_trial_files(directory)
+    return path.exists() and all(source.stat().st_mtime_ns < path.stat().st_mtime_ns for source in sources)
+
+
+def _was_selected_with(ensemble: Ensemble, settings: Settings) -> bool:
+    """Return whether selecting again would give `ensemble`. Latencies may have been measured since."""
+    has_same_settings = all(getattr(ensemble, name) == value for name, value in settings.selection)
+    return has_same_settings and ensemble.format == FORMAT and not (settings.max_ms or settings.distill)
 
 
 def _build_paper_columns(

@@ -21,7 +21,7 @@ from tasks.colorizations.builtin import (
 )
 from tasks.colorizations.pictures import convert_to_image, encode_image, render_planes
 from tasks.data.dataset import Dataset
-from tasks.data.resize import Shape
+from tasks.data.resize import Shape, resize_stack
 
 _MAX_THUMBNAIL_SIZE = 96  # px
 _MAX_EXAMPLE_SIZE = 224  # px
@@ -86,9 +86,10 @@ def _render_examples(dataset: Dataset, sample: str, pool_colorizations: set[str]
 def _get_scaled_stacks(dataset: Dataset, samples: list[str], size: int) -> NDArray[np.float32]:
     """Return (samples, frames, side, side) in 0..255, with a side of at most `size`."""
     rows = np.array(list(map(dataset.ids.index, samples)))
-    return dataset.encoding.scale_pixels(
-        dataset.read_stacks(Shape(min(size, dataset.median_side), "pad"), rows)
-    )
+    stacks = dataset.read_stacks(Shape(min(_MAX_EXAMPLE_SIZE, dataset.median_side), "pad"), rows)
+    if stacks.shape[-1] > size:
+        stacks = np.stack([resize_stack(stack, Shape(size, "squash")) for stack in stacks])
+    return dataset.encoding.scale_pixels(stacks)
 
 
 def _encode_png(colorization: str, planes: Floats) -> bytes:

@@ -25,6 +25,7 @@ from ensemble.artifacts.paths import (
     WEIGHTS_DIRECTORY,
 )
 from ensemble.artifacts.run_record import RunRecord, read_run_record
+from ensemble.artifacts.schema import FORMAT
 from ensemble.pool.builder import REFIT_COLUMN
 from search.config.settings import Settings
 from search.storage.backend import Store
@@ -160,6 +161,15 @@ class RunDirectory:
 
     def initialize_files(self) -> None:
         """Write the run's first files. A command rejected before this call changes nothing."""
+        if not self.previous_record or self.previous_record.format < FORMAT:  # Otherwise an update does it.
+            self._write_samples()
+        self.update_record()
+        for file in self.damaged_paths:
+            logger.info(f"A file of the trial {file.stem} is damaged or missing. It counts as incomplete.")
+            file.replace(file.with_name(f".{file.name}.damaged"))
+            self.store.delete_file(file)
+
+    def _write_samples(self) -> None:
         dataset = self.data.dataset
         fingerprints = {
             "sample": dataset.ids,
@@ -173,11 +183,6 @@ class RunDirectory:
                 pa.Table.from_pylist([sample._asdict() for sample in self.data.removed]),
             )
         write_parquet(self.path / SAMPLES_FILE, self.samples)
-        self.update_record()
-        for file in self.damaged_paths:
-            logger.info(f"A file of the trial {file.stem} is damaged or missing. It counts as incomplete.")
-            file.replace(file.with_name(f".{file.name}.damaged"))
-            self.store.delete_file(file)
 
     def append_log(self, message: str) -> None:
         # A full disk is reported by the next write of a trial.

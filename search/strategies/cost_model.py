@@ -21,6 +21,9 @@ from tasks.runtime.device import supports_bfloat16
 from tasks.runtime.resources import get_core_count
 
 MAX_PROBE_THREADS = 4
+MIN_REFINED_SECONDS = 60.0  # Of a whole extraction. Timing it takes about 2% of that.
+REFINEMENT_BATCH_SECONDS = 0.2
+PREPARATION_SECONDS = 2e-3  # To decode, colorize and store one sample.
 TRAINING_PASSES = 3.5  # A training step costs about this many forward passes.
 FULL_PRECISION_FACTOR = 3.0  # The cost of float32 in prediction, where trials use bfloat16.
 CPU_OVERHEAD_SECONDS = 0.5  # To build a network and store it.
@@ -54,6 +57,7 @@ class CostModel:
         self._dataset = dataset
         self._sample_count = len(dataset.ids)
         self._test_sample_count = test_sample_count
+        self._has_measured_jobs = False
         self._probes: dict[tuple[object, ...], Probe] = {}
         # The latest ratios of measured to probed duration, by similarity key.
         self._corrections: dict[tuple[object, ...], deque[float]] = defaultdict(lambda: deque(maxlen=5))
@@ -65,10 +69,34 @@ class CostModel:
         """Return the duration of a forward pass on one core, measured once for each architecture."""
         key = _get_probe_key(backbone, recipe)
         if key not in self._probes:
-            # Cores slow each other down. Once jobs are running, they supply that load.
-            thread_count = 1 if self._corrections else min(get_core_count(), MAX_PROBE_THREADS)
-            self._probes[key] = time_forward_pass(self._backbone_store, backbone, recipe, thread_count)
+            self._probes[key] = time_forward_pass(
+                self._backbone_store, backbone, recipe, self._count_probe_threads()
+            )
         return self._probes[key]
+
+    def refine_estimate(self, candidate: Candidate) -> None:
+        """Time a long extraction at its own size, since the time of a pixel is higher in small images."""
+        job = ExtractJob(candidate, (0,))
+        key = self._get_similarity_keys(job)[0]
+        sample_seconds = self._estimate_probed_seconds(job)
+        if (
+            self.allocation.gpus
+            or key in self._corrections
+            or self._sample_count * sample_seconds < MIN_REFINED_SECONDS
+        ):
+            return
+        recipe = candidate.recipe
+        batch_size = math.ceil(REFINEMENT_BATCH_SECONDS / sample_seconds)
+        probe = time_forward_pass(
+            self._backbone_store, candidate.backbone, recipe, self._count_probe_threads(), batch_size
+        )
+        self._corrections[key].append(
+            probe.seconds_per_pixel / self.probe_backbone(candidate.backbone, recipe).seconds_per_pixel
+        )
+
+    def _count_probe_threads(self) -> int:
+        """Cores slow each other down. Once jobs are running, they supply that load."""
+        return 1 if self._has_measured_jobs else min(get_core_count(), MAX_PROBE_THREADS)
 
     def estimate_job_seconds(self, job: Job) -> float:
         return self._get_overhead_seconds(job) + self._get_correction(job) * self._estimate_probed_seconds(
@@ -126,6 +154,7 @@ class CostModel:
         ratio = max(seconds - self._get_overhead_seconds(job), seconds / 2) / self._estimate_probed_seconds(
             job
         )
+        self._has_measured_jobs = True
         for key in self._get_similarity_keys(job):
             self._corrections[key].append(ratio)
 
@@ -153,7 +182,7 @@ class CostModel:
 
     def _get_overhead_seconds(self, job: Job) -> float:
         if isinstance(job, ExtractJob):
-            return 0
+            return len(job.rows) * PREPARATION_SECONDS
         is_captured = self.allocation.gpus and isinstance(job, FineTuneJob)
         return GPU_TRAINING_OVERHEAD_SECONDS if is_captured else CPU_OVERHEAD_SECONDS
 
@@ -182,7 +211,7 @@ class CostModel:
             recipe.drop_stages,
             recipe.input_size,
         )
-        return [traits[:length] for length in ((6, 5, 4, 3) if self.allocation.gpus else (5, 4, 3))]
+        return [traits[:length] for length in (6, 5, 4, 3)]
 
 
 def _get_probe_key(backbone: str, recipe: Recipe) -> tuple[object, ...]:

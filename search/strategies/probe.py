@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from search.storage.backbone_store import BackboneStore
-from tasks.recipe import Recipe
+from tasks.recipe import BACKBONE_FIELDS, Recipe
 from tasks.runtime.device import map_in_threads
 
 # The side in px and the batch size of a probe. Frozen candidates have the larger inputs.
@@ -24,14 +24,23 @@ class Probe(NamedTuple):
 
 
 def time_forward_pass(
-    backbone_store: BackboneStore, backbone: str, recipe: Recipe, thread_count: int
+    backbone_store: BackboneStore,
+    backbone: str,
+    recipe: Recipe,
+    thread_count: int,
+    batch_size: int | None = None,
 ) -> Probe:
-    """Return the duration of a forward pass on one core, while `thread_count` cores run one."""
-    size, batch_size = FROZEN_PROBE if recipe.frozen else TUNED_PROBE
-    probe_recipe = Recipe(size=size, drop_stages=recipe.drop_stages, pooling=recipe.pooling, turns=1)
+    """Return the duration of a forward pass on one core, while `thread_count` cores run one.
+
+    With `batch_size`, the images have the recipe's sizes, and otherwise a size that suits all recipes.
+    """
+    probe_recipe = Recipe(**recipe.model_dump(include=set(BACKBONE_FIELDS)), turns=1)
+    if not batch_size:
+        size, batch_size = FROZEN_PROBE if recipe.frozen else TUNED_PROBE
+        probe_recipe = probe_recipe.model_copy(update={"size": size, "resolution": None})
     candidate = backbone_store.create_candidate("rgb", backbone, probe_recipe, 0)
     (network,) = map_in_threads(lambda _: backbone_store.build_network(candidate, 3), [None])
-    images = torch.zeros(batch_size, 3, size, size)
+    images = torch.zeros(batch_size, 3, probe_recipe.size, probe_recipe.size)
 
     def time_pass() -> float:
         started_at = time.thread_time()
@@ -46,5 +55,5 @@ def time_forward_pass(
         return durations
 
     durations = chain(*map_in_threads(time_passes, range(thread_count), thread_count))
-    seconds_per_pixel = statistics.median(durations) / images[:, 0].numel()
+    seconds_per_pixel = statistics.median(durations) / (batch_size * probe_recipe.input_size**2)
     return Probe(seconds_per_pixel, network.trunk.default_learning_rate, network.linear.in_features)

@@ -88,7 +88,9 @@ class CandidateProposer:
                 has_priority = candidate.recipe.input_size <= entry.priority_size
                 time_fraction = 1 if has_priority else max(entry.max_time_fraction, min_time_fraction)
                 if is_within_budget(candidate, time_fraction):
-                    return self._create_attempt(candidate, {}, entry.id)
+                    self._cost_model.refine_estimate(candidate)
+                    if is_within_budget(candidate, time_fraction):
+                        return self._create_attempt(candidate, {}, entry.id)
         return None
 
     def propose_cheapest_attempt(self) -> Attempt:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
 
 from tasks.data.dataset import Dataset
 from tasks.runtime.errors import InputError
@@ -88,6 +87,9 @@ def _assign_unit_folds(
     labels: Indices, units: Indices, fold_count: int, seed: int, *, is_grouped: bool
 ) -> Indices:
     """Return the fold of each unit, with shape (units,)."""
+    # Imported here because it takes over a second, and only a new run needs it.
+    from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
+
     if not is_grouped:
         # One row for each distinct image: the grouped splitter takes seconds for thousands of units.
         units, first_indices = np.unique(units, return_index=True)

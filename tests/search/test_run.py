@@ -33,7 +33,8 @@ heads = ["ridge"]
 def completed_search(command, stripes, write_stripes, tiny, tmp_path_factory):
     directory = tmp_path_factory.mktemp("job")
     (directory / "settings.toml").write_text('positive = "RED"' + tiny.read_text() + RECIPES)
-    write_stripes(directory / "test", each=15, seed=1)
+    for path in list(write_stripes(directory / "test", each=15, seed=1).glob("*/*")):
+        path.rename(path.with_name(f"p9{path.name[2:]}" if path.name[1] < "3" else f"p8{path.name[2:]}"))
     flags = (
         "--config",
         directory / "settings.toml",
@@ -197,7 +198,11 @@ def test_damaged_trials_are_retrained_and_more_seeds_extend_the_run(
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
-        (lambda data: [path.unlink() for path in data.glob("*/p[0-3]*")], [], "only 16 of its 48 samples"),
+        (
+            lambda data: [path.unlink() for path in data.glob("*/p[0-3]*")],
+            [],
+            "blue (16 of 24), red (16 of 24)",
+        ),
         (lambda data: None, ["--folds", 3], "it has 2 folds, not 3"),
         (lambda data: None, ["--seed", 3], "its folds have the seed 0, not 3"),
         (lambda data: None, ["--groups", r"^\w+"], "with changed groups"),

@@ -11,7 +11,16 @@ def test_each_single_image_is_written_at_full_size_without_rescaling(command, tm
         Image.fromarray(frame).save(tmp_path / "stack" / f"light_{frame_number}.png")
     assert command("tasks.colorize", tmp_path / "stack", "--out", tmp_path / "out").returncode == 0
     names = {path.stem for path in (tmp_path / "out").iterdir()}
-    assert names == {"percentile", "gaussian", "luma", "means", "hsvpp", "hsvpp_shuffled", "normals"}
+    assert names == {
+        "percentile",
+        "gaussian",
+        "luma",
+        "means",
+        "hsvpp",
+        "hsvpp_shuffled",
+        "normals",
+        "spectral_cosines",
+    }
     image = np.array(Image.open(tmp_path / "out/percentile.png"))
     assert (image == np.sort(frames, 0)[[1, 7, 14]].transpose(1, 2, 0)).all()
 

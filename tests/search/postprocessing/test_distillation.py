@@ -289,5 +289,10 @@ def test_predictions_of_a_replaced_ensemble_are_removed_unless_edited(
             interim.refresh()
             assert selected.wait(60)
     record = read_json(run_path / "ensemble.json")
-    assert (len(record["members"]), record["test"]) == (1, None)
+    assert len(record["members"]) == 1
+    if change == "select":  # It scores the test data again, and rewrites only its own file.
+        assert record["test"]["samples"] == 4
+        assert (file.read_bytes() == content) == is_edited
+        return
+    assert record["test"] is None
     assert (file.read_bytes() if file.exists() else None) == (content if is_edited else None)

@@ -27,7 +27,9 @@ def render_thumbnails(directory, kind, frames, side=8, pool=POOL, ensemble=ENSEM
     ids = list(pool.samples[::-1])
     stacks = distinct_stacks[np.arange(len(pool.samples)) % 7]
     encoding = Encoding(channels=frames, bits=8, kind=kind)
-    dataset = Dataset(ids, [], list(pool.classes), None, ids, {Shape(side, "pad"): stacks}, encoding)
+    dataset = Dataset(
+        ids, [], list(pool.classes), None, ids, {Shape(side, "pad"): stacks}, encoding, sizes=[(side, side)]
+    )
     write_thumbnails(directory, dataset, pool, ensemble, [])
     by_role = {
         role: [thumbnail for thumbnail in read_thumbnail_table(directory) if thumbnail.role == role]
@@ -61,7 +63,7 @@ def test_a_subset_of_samples_covers_the_label_errors_of_another_selection(tmp_pa
 def test_a_stack_is_rendered_in_every_applicable_colorization(tmp_path, kind, frames):
     _, examples, stacks = render_thumbnails(tmp_path, kind, frames)
     shown = {thumbnail.subject: decode_png(thumbnail) for thumbnail in examples}
-    assert shown.keys() == COLORIZATIONS.keys() - {"rgb"}
+    assert shown.keys() == COLORIZATIONS.keys() - {"rgb", "stain_separation"}
     stack = stacks[examples[0].sample]
     assert np.array_equal(shown["percentile"][..., 1], np.sort(stack, 0)[(frames - 1) // 2])
 

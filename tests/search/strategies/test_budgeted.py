@@ -38,7 +38,7 @@ def test_a_search_fills_its_budget_and_never_exceeds_it(tmp_path, seconds):
 def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_path):
     dataset, folds, train = create_ridge_problem(0, side=224)
     sizes = []
-    for index, (budget, test) in enumerate([(60, dataset), (5.7, None), (5.7, dataset)]):
+    for index, (budget, test) in enumerate([(60, dataset), (6.6, None), (6.6, dataset)]):
         path = tmp_path / str(index)
         replay = replay_search(
             path, dataset, folds, Settings(budget=f"{budget}s"), SimulatedExecutor(train), test
@@ -51,7 +51,7 @@ def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_pa
 
 def test_a_larger_budget_repeats_a_frozen_entry_at_a_higher_resolution(tmp_path):
     dataset, folds, train = create_ridge_problem(0, side=224)
-    for budget in "5.7s", "40s":
+    for budget in "6.6s", "40s":
         replay = replay_search(
             tmp_path, dataset, folds, Settings(budget=budget), SimulatedExecutor(train), dataset
         )
@@ -73,7 +73,10 @@ def test_the_same_budget_does_nothing_and_a_larger_one_continues(tmp_path):
 
 def test_useless_candidates_stop_after_one_fold_and_optuna_learns_to_avoid_them(tmp_path):
     replay = simulate_search(
-        tmp_path, "40s", lambda candidate: 1.5 * (not candidate.recipe.mirror), space={"epochs": [2, 2]}
+        tmp_path,
+        "50s",
+        lambda candidate: 1.5 * (not candidate.recipe.mirror),
+        space={"epochs": [2, 2], "backbones": ["resnet18", "mobilenetv2"], "sizes": [32]},
     )
     proposed = [attempt for attempt in replay.attempts if attempt.is_adaptive and attempt.value is not None]
     mirrored = [attempt for attempt in proposed if attempt.parameters["mirror"]]

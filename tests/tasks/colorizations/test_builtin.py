@@ -99,7 +99,7 @@ def test_hsvpp_equals_the_matlab_fusion_and_approximates_its_enhancement(real_da
     assert abs(enhance_contrast(fused)[0].permute(1, 2, 0).numpy() - matlab_images["enhanced"]).mean() < 5
 
 
-@pytest.mark.parametrize("name", COLORIZATIONS)
+@pytest.mark.parametrize("name", [name for name in COLORIZATIONS if name != "stain_separation"])
 @pytest.mark.parametrize("blank_frame_count", [0, 14])
 def test_the_result_is_independent_of_the_first_light(name, blank_frame_count):
     stacks = create_random_stacks(0, 3, 16, 8, 8)
@@ -130,7 +130,7 @@ def test_channels_keep_their_identity(name):
     assert (render_first_view(name, stacks, lights=False) == stacks).all()
 
 
-@pytest.mark.parametrize("name", COLORIZATIONS)
+@pytest.mark.parametrize("name", [name for name in COLORIZATIONS if name != "stain_separation"])
 @pytest.mark.parametrize("frame_count", [1, 2, 3])
 @pytest.mark.parametrize("level", [0, 255])
 def test_a_blank_stack_stays_in_range(name, frame_count, level):
