@@ -15,6 +15,7 @@ RAY_START_SECONDS = 12.0  # Until a worker has imported PyTorch, on a laptop.
 SHUTDOWN_SECONDS = 3.0  # To stop Ray and write the report.
 MAX_OVERRUN = 0.05  # Of the budget. Jobs are planned without an overrun, but a late one may use this.
 SAFETY_FACTOR = 0.98  # A plan fills this fraction of the remaining time, because a cancelled job is wasted.
+FIRST_MEMBER_MARGIN = 1.15  # The first member is never cancelled, and its estimate is the least certain.
 
 
 class Budget:
@@ -93,6 +94,8 @@ class Capacity:
         seconds = self.remaining_seconds - self._budget.estimate_final_seconds(candidate)
         committed = self._committed_seconds
         added = cost_model.estimate_candidate_seconds(candidate)
+        if self._budget.has_member and not self._budget.has_member():
+            seconds /= FIRST_MEMBER_MARGIN
         if candidate.recipe.frozen:  # Its shards spread evenly, and its heads follow them.
             heads_seconds = cost_model.estimate_job_seconds(FitHeadsJob(candidate, ()))
             makespan = (sum(committed) + added - heads_seconds) / self.slot_count + heads_seconds

@@ -38,7 +38,7 @@ def test_a_search_fills_its_budget_and_never_exceeds_it(tmp_path, seconds):
 def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_path):
     dataset, folds, train = create_ridge_problem(0, side=224)
     sizes = []
-    for index, (budget, test) in enumerate([(60, dataset), (6.6, None), (6.6, dataset)]):
+    for index, (budget, test) in enumerate([(60, dataset), (7.1, None), (7.1, dataset)]):
         path = tmp_path / str(index)
         replay = replay_search(
             path, dataset, folds, Settings(budget=f"{budget}s"), SimulatedExecutor(train), test
@@ -51,7 +51,7 @@ def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_pa
 
 def test_a_larger_budget_repeats_a_frozen_entry_at_a_higher_resolution(tmp_path):
     dataset, folds, train = create_ridge_problem(0, side=224)
-    for budget in "6.6s", "40s":
+    for budget in "7.1s", "40s":
         replay = replay_search(
             tmp_path, dataset, folds, Settings(budget=budget), SimulatedExecutor(train), dataset
         )
