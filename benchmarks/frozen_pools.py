@@ -27,13 +27,13 @@ from tasks.runtime.device import as_tensor, map_in_threads
 from tasks.runtime.heartbeat import Heartbeat
 from tasks.runtime.resources import get_core_count
 from tasks.training.fitting import compute_class_weights, compute_trial_logits, fit_frozen_trials
-from tasks.training.frozen_networks import FrozenNetworks
+from tasks.training.runner import TrialRunner
 from tasks.training.trial import Split
 
 FOLD_COUNT = 3
 CPU = torch.device("cpu")
 BACKBONE_STORE = BackboneStore()
-NETWORKS = FrozenNetworks(CPU)
+RUNNER = TrialRunner(CPU)
 
 
 class Extraction(NamedTuple):
@@ -79,7 +79,7 @@ def extract_candidate(dataset, backbone, size, cache_directory, colorization=Non
     if candidate.recipe.input_size != size:
         return None
     plane_count = count_planes(colorization, dataset.encoding)
-    network = NETWORKS.get_network(candidate, plane_count, BACKBONE_STORE.pretrained[backbone])
+    network = RUNNER.get_frozen_network(candidate, plane_count, BACKBONE_STORE.pretrained[backbone])
     store = FeatureStore(cache_directory, candidate, dataset.encoding, "")
     if len(rows := store.find_missing_rows(dataset.digests)):
         stacks = dataset.read_stacks(candidate.recipe.shape, rows)

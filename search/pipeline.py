@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ensemble.artifacts.paths import (
-    FEATURES_DIRECTORY,
     LOGITS_DIRECTORY,
     STUDENT_DIRECTORY,
     WEIGHTS_DIRECTORY,
@@ -31,6 +30,7 @@ from tasks.data.description import format_dataset, list_overlap_notes
 from tasks.data.sample_cache import SampleCache
 from tasks.discovery.containers.staging import stage_containers
 from tasks.discovery.scan import Manifest, list_samples
+from tasks.features.store import FEATURES_DIRECTORY
 from tasks.io.atomic import remove_partial_files
 from tasks.plugins import load_plugins
 from tasks.runtime.errors import InputError

@@ -23,7 +23,6 @@ ONNX_FILE = "model.onnx"
 
 LOGITS_DIRECTORY = "logits"
 WEIGHTS_DIRECTORY = "weights"
-FEATURES_DIRECTORY = "features"
 STUDENT_DIRECTORY = "distilled"
 UPDATE_DIRECTORY = ".update"
 ARCHIVED_ENSEMBLE_PREFIX = "before-update-"

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from os import PathLike
@@ -29,6 +29,7 @@ from ensemble.scoring.confusion import pack_confusion
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
 from ensemble.scoring.metrics import compute_score
 from ensemble.uncertainty.out_of_distribution import NEIGHBOR_COUNT, ReferenceSet, score_novelty
+from tasks.backbone_names import STATISTICS_BACKBONE
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.color_mode import (
     ColorMode,
@@ -47,7 +48,7 @@ from tasks.discovery.scan import Manifest
 from tasks.formats.encoding import get_outside_range_mask
 from tasks.inference.fold_models import FoldModels, read_verified_arrays
 from tasks.io.parquet import read_parquet
-from tasks.models.network import Network
+from tasks.models.frozen_networks import FrozenNetworks
 from tasks.plugins import load_plugins
 from tasks.runtime.errors import InputError
 from tasks.runtime.progress import track_progress
@@ -84,7 +85,7 @@ class Classifier:
             )
         self.members: dict[str, dict[str, Member]] = defaultdict(dict)  # By candidate and head.
         self.models: dict[str, FoldModels] = {}
-        frozen_networks: dict[Hashable, Network] = {}
+        frozen_networks = FrozenNetworks()
         read_frozen_weights = cache(read_verified_arrays)
         for member in self.ensemble.members:
             name, head, *_ = parse_member_name(member.name)
@@ -254,17 +255,28 @@ class Classifier:
             notes=[],
         )
 
-    @cached_property
-    def _references(self) -> dict[str, list[ReferenceSet]]:
-        """Return the reference sets of the one candidate that detects unknown samples, if any can.
+    def rank_candidates(self) -> list[str]:
+        """Return the candidates in order of how well their features describe a whole image, then of weight.
 
-        A frozen one is preferred, because fine-tuning discards what does not separate the known classes.
+        Frozen networks come first, because fine-tuning discards what does not separate the known classes.
         """
 
-        def get_preference(name: str) -> tuple[bool, float]:
-            return self.models[name].candidate.recipe.frozen, self.candidate_weights[name]
+        def get_preference(name: str) -> tuple[bool, bool, bool, float]:
+            candidate = self.models[name].candidate
+            is_network = candidate.backbone != STATISTICS_BACKBONE
+            return (
+                candidate.recipe.frozen,
+                is_network,
+                candidate.recipe.zoom == 1,
+                self.candidate_weights[name],
+            )
 
-        for name in sorted(self.models, key=get_preference, reverse=True):
+        return sorted(self.models, key=get_preference, reverse=True)
+
+    @cached_property
+    def _references(self) -> dict[str, list[ReferenceSet]]:
+        """Return the reference sets of the one candidate that detects unknown samples, if any can."""
+        for name in self.rank_candidates():
             references = self.models[name].references
             if references and all(len(arrays["rows"]) > NEIGHBOR_COUNT for arrays in references):
                 return {name: [ReferenceSet(**cast(dict[str, Any], arrays)) for arrays in references]}

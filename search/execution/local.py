@@ -12,11 +12,11 @@ import torch
 from search.execution.base import JobSource, Nodes
 from search.execution.job_runner import run_job
 from search.jobs import JobError, JobRequest, JobResult
+from tasks.models.frozen_networks import FrozenNetworks
 from tasks.plugins import Plugins
 from tasks.runtime.heartbeat import Heartbeat
 from tasks.runtime.resources import get_core_count, get_memory_limit
-from tasks.training.frozen_networks import FrozenNetworks
-from tasks.training.runner import TrialRunner
+from tasks.training.runner import FROZEN_NETWORK_COUNT, TrialRunner
 
 _POLL_SECONDS = 0.2
 
@@ -56,7 +56,7 @@ class LocalExecutor:
 
     def run_jobs(self, source: JobSource) -> None:
         heartbeat = _CancellingHeartbeat()
-        frozen_networks = FrozenNetworks(self._device)
+        frozen_networks = FrozenNetworks(FROZEN_NETWORK_COUNT)
         thread_state = threading.local()
 
         def run_request(request: JobRequest) -> JobResult:

@@ -33,13 +33,7 @@ def render_large_pictures(classifier: Classifier, manifest: Manifest, pool: Pool
         *typical_classes.items(),
         *((error.sample, error.prediction) for error in errors[:EXPLAINED_ERROR_COUNT]),
     ]
-
-    def get_preference(name: str) -> tuple[bool, float]:
-        candidate = classifier.models[name].candidate
-        return candidate.recipe.frozen and candidate.recipe.zoom == 1, classifier.candidate_weights[name]
-
-    # To limit the time, only one candidate is explained: a frozen one that sees whole images, if any does.
-    name = max(classifier.models, key=get_preference)
+    name = classifier.rank_candidates()[0]  # Only one is explained, to limit the time.
     samples_by_id = {sample.id: sample for sample in manifest.samples}
 
     def load_samples(ids: list[str], shape: Shape) -> Dataset:

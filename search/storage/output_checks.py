@@ -6,7 +6,6 @@ from ensemble.artifacts.bundle import check_replaceable
 from ensemble.artifacts.output_checks import check_not_bundle
 from ensemble.artifacts.paths import (
     ENSEMBLE_FILE,
-    FEATURES_DIRECTORY,
     FINGERPRINT_FILE,
     HISTORY_FILE,
     LABEL_ERRORS_FILE,
@@ -25,6 +24,7 @@ from ensemble.artifacts.paths import (
     WEIGHTS_DIRECTORY,
 )
 from search.config.settings import Settings
+from tasks.features.store import FEATURES_DIRECTORY
 from tasks.io.atomic import check_output
 from tasks.io.output_kinds import TRIAL_NAME, OutputKind
 from tasks.runtime.errors import InputError

@@ -2,8 +2,8 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from copy import copy, deepcopy
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tasks.colorizations.builtin import COLORIZATIONS, colorize_dataset
+from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.dataset import Dataset
 from tasks.heads import HeadParameters, compute_head_logits, list_parameter_groups
 from tasks.inference.batches import CPU, get_device, map_batches
@@ -25,12 +25,12 @@ from tasks.models.checkpoint import (
     read_checkpoint,
     read_prefixed_arrays,
 )
+from tasks.models.frozen_networks import FrozenNetworks
 from tasks.models.network import Network
 from tasks.models.reference import REFERENCE, compute_embeddings
 from tasks.models.weight_init import SkipWeightInit
 from tasks.plugins import check_registered
 from tasks.pretrained import Weights
-from tasks.recipe import BACKBONE_FIELDS
 from tasks.runtime.device import as_tensor, map_in_threads
 from tasks.runtime.errors import InputError
 
@@ -71,7 +71,7 @@ class FoldModels:
         name: str,
         folds: Sequence[int],
         class_count: int,
-        frozen_networks: dict[Hashable, Network] | None = None,
+        frozen_networks: FrozenNetworks | None = None,
         read_frozen_weights: Callable[[Path], Weights] = read_verified_arrays,
     ) -> None:
         """Verify and read the weights files, which may change afterwards. Networks are built on first use.
@@ -80,7 +80,7 @@ class FoldModels:
         frozen backbone.
         """
         self.class_count = class_count
-        self._frozen_networks = {} if frozen_networks is None else frozen_networks
+        self._frozen_networks = frozen_networks or FrozenNetworks()
         self.weights_paths = [get_trial_weights_path(directory, name, fold) for fold in folds]
         for path in self.weights_paths:
             self.candidate = read_candidate(path)
@@ -114,16 +114,13 @@ class FoldModels:
     def _build_models(self, channel_count: int) -> list[LoadedModel]:
         recipe = self.candidate.recipe
         if self.frozen_weights_path:
-            colorization = COLORIZATIONS[self.candidate.colorization]
-            layers = recipe.model_dump_json(include=set(BACKBONE_FIELDS))
-            key = self.frozen_weights_path, layers, colorization.show, channel_count
-            if key not in self._frozen_networks:
+
+            def build_fused_network() -> Network:
                 network, pairs = self._build_network(channel_count, self._frozen_weights)
                 fuse_batch_norms(network.trunk, pairs)
-                self._frozen_networks[key] = network
-            network = copy(self._frozen_networks[key])
-            network.recipe = recipe
-            network.colorization = colorization
+                return network
+
+            network = self._frozen_networks.get_network(self.candidate, channel_count, build_fused_network)
             fold_parameters = [_split_arrays(*item, recipe.heads)[1] for item in self._arrays.items()]
             return [LoadedModel(network, fold_parameters)]
         template, pairs = self._build_network(channel_count, None)

@@ -15,6 +15,7 @@ from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.features.store import MAX_TUNED_VALUE_COUNT, Features
 from tasks.heads import fit_heads
 from tasks.models.checkpoint import serialize_checkpoint
+from tasks.models.frozen_networks import FrozenNetworks
 from tasks.models.network import Network
 from tasks.models.reference import compute_embeddings, create_reference
 from tasks.pretrained import Weights, convert_to_half
@@ -29,9 +30,10 @@ from tasks.training.fitting import (
     require_finite,
     split_indices,
 )
-from tasks.training.frozen_networks import FrozenNetworks
 from tasks.training.trainer import Trainer
 from tasks.training.trial import Split, Trial
+
+FROZEN_NETWORK_COUNT = 2  # The heads of one backbone are fitted while the next one extracts.
 
 # Recipe fields that a captured step does not depend on. A change to any other field needs a new trainer.
 _STEP_INDEPENDENT_FIELDS = {
@@ -55,10 +57,16 @@ class TrialRunner:
         self.device = device
         self.thread_count = thread_count  # For the folds of a frozen candidate.
         self.trainers: dict[Hashable, Trainer] = {}
-        self._frozen_networks = frozen_networks or FrozenNetworks(device)
+        self._frozen_networks = frozen_networks or FrozenNetworks(FROZEN_NETWORK_COUNT)
         # These two describe the latest `train_fold` call.
         self.training_seconds = 0.0
         self.eager_reason: str | None = None  # Why a GPU ran without a CUDA graph.
+
+    def get_frozen_network(self, candidate: Candidate, channel_count: int, pretrained: Weights) -> Network:
+        # A frozen candidate does not use the linear layer, so its class count is arbitrary.
+        return self._frozen_networks.get_network(
+            candidate, channel_count, lambda: Network(candidate, channel_count, 2, pretrained).to(self.device)
+        )
 
     def extract_features(
         self,
@@ -70,7 +78,7 @@ class TrialRunner:
         is_test: bool = False,
     ) -> Features:
         """Return the features of a frozen candidate for colorized samples."""
-        network = self._frozen_networks.get_network(candidate, channels.shape[1], pretrained)
+        network = self.get_frozen_network(candidate, channels.shape[1], pretrained)
         if is_test:
             return self._extract_test_features(network, channels, heartbeat)
         features = network.extract_features(as_tensor(channels), torch.arange(len(channels)), heartbeat).cpu()
@@ -88,7 +96,7 @@ class TrialRunner:
         heartbeat: Heartbeat,
     ) -> list[Trial]:
         """Return a trial of a frozen candidate for each of `folds`."""
-        network = self._frozen_networks.get_network(candidate, channel_count, pretrained)
+        network = self.get_frozen_network(candidate, channel_count, pretrained)
         return fit_frozen_trials(
             candidate, folds, split, network, as_tensor(features), self.thread_count, heartbeat
         )

@@ -1,36 +1,32 @@
-"""The frozen networks of a process, which its threads and the views of one backbone share."""
+"""Frozen networks, which threads and the views of one backbone share."""
 
+import math
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from copy import copy
-
-import torch
 
 from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.models.network import Network
-from tasks.pretrained import Weights
 from tasks.recipe import BACKBONE_FIELDS, Candidate
-
-_CAPACITY = 2  # The heads of one backbone are fitted while the next one extracts.
 
 
 class FrozenNetworks:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, capacity: float = math.inf) -> None:
+        """Beyond `capacity`, the oldest network is evicted."""
+        self._capacity = capacity
         self._networks: dict[Hashable, Network] = {}
         self._lock = threading.Lock()
 
-    def get_network(self, candidate: Candidate, channel_count: int, pretrained: Weights) -> Network:
-        """Return the network of `candidate`, whose layers are built only if no recent one has them."""
+    def get_network(self, candidate: Candidate, channel_count: int, build: Callable[[], Network]) -> Network:
+        """Return the network of `candidate`. `build` is called only if no other has the same layers."""
         colorization = COLORIZATIONS[candidate.colorization]
         layers = candidate.recipe.model_dump_json(include=set(BACKBONE_FIELDS))
         key = candidate.weights_key, candidate.code, layers, colorization.show, channel_count
         with self._lock:
             if key not in self._networks:
-                if len(self._networks) == _CAPACITY:
+                if len(self._networks) == self._capacity:
                     del self._networks[next(iter(self._networks))]
-                # A frozen candidate does not use the linear layer, so its class count is arbitrary.
-                self._networks[key] = Network(candidate, channel_count, 2, pretrained).to(self._device)
+                self._networks[key] = build()
             network = copy(self._networks[key])
         network.recipe = candidate.recipe
         network.colorization = colorization
