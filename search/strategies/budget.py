@@ -88,6 +88,11 @@ class Capacity:
         reserve = SHUTDOWN_SECONDS + budget.selection_seconds
         return (budget.available_seconds - reserve - budget.clock.get_elapsed_seconds()) * SAFETY_FACTOR
 
+    @property
+    def free_seconds(self) -> float:
+        """Return the remaining wall time that no running or queued job needs."""
+        return self.remaining_seconds - sum(self._committed_seconds) / self.slot_count
+
     def can_fit(self, candidate: Candidate, time_fraction: float) -> bool:
         """Return whether all its jobs finish in time, within `time_fraction` of the free capacity."""
         cost_model = self._budget.cost_model

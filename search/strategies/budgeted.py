@@ -83,7 +83,12 @@ class BudgetedSearch:
         proposer = self._proposer
         if attempt := proposer.propose_frozen_attempt(capacity.can_fit):
             return attempt
-        can_tune = capacity.has_training_workers or capacity.remaining_seconds >= MIN_TUNING_SECONDS
+        # The first fine-tuned candidate loads and times every backbone, which blocks the driver.
+        min_seconds = MIN_TUNING_SECONDS
+        if capacity.has_training_workers:
+            min_seconds = min(min_seconds, capacity.total_seconds / capacity.slot_count / 4)
+        has_tuned = any(not attempt.candidate.recipe.frozen for attempt in self._history.attempts)
+        can_tune = (has_tuned and capacity.has_training_workers) or capacity.free_seconds >= min_seconds
         if can_tune and (attempt := proposer.propose_tuned_attempt(capacity.can_fit)):
             return attempt
         # Time that is too short for fine-tuning goes to frozen candidates.

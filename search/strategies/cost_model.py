@@ -12,6 +12,7 @@ from ensemble.report.matrices import MAX_CLASSES
 from search.jobs import Allocation, ExtractJob, FineTuneJob, FitHeadsJob, Job
 from search.storage.backbone_store import BackboneStore
 from search.strategies.probe import Probe, time_forward_pass
+from tasks.backbone_names import STATISTICS_BACKBONE
 from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.data.dataset import Dataset
 from tasks.heads import estimate_fit_seconds
@@ -32,11 +33,20 @@ GPU_SPEEDUP = 50  # A low guess, for the first jobs only.
 TEST_HEADS_FRACTION = 0.1  # Applying heads to the test data, relative to fitting them.
 MAX_SELECTED_CANDIDATES = 20  # A long search keeps only some of its candidates.
 
+# The time of a frozen forward pass: measured on a CPU for the first three, and else from operation counts.
+RELATIVE_COSTS = {
+    "dinov2": 1.0, "convnext": 0.82, "resnet18": 0.36,
+    "dinov2_registers": 1.03, "dinov2_base": 3.8, "clip": 0.8, "efficientnetv2": 0.6,
+}  # fmt: skip
+
 SHARDS_PER_SLOT = 4
 MIN_SHARD_SECONDS = 1.0
 MAX_SHARD_SECONDS = 8.0
 DRIVER_SECONDS_PER_JOB = 0.06  # Twice the time to send a shard and store its features.
 MAX_SHARD_BYTES = 2**26  # Of its pixels.
+
+
+type ProbeKey = tuple[str, int, str, bool]
 
 
 class CostModel:
@@ -58,7 +68,7 @@ class CostModel:
         self._sample_count = len(dataset.ids)
         self._test_sample_count = test_sample_count
         self._has_measured_jobs = False
-        self._probes: dict[tuple[object, ...], Probe] = {}
+        self._probes: dict[ProbeKey, Probe] = {}
         # The latest ratios of measured to probed duration, by similarity key.
         self._corrections: dict[tuple[object, ...], deque[float]] = defaultdict(lambda: deque(maxlen=5))
 
@@ -68,11 +78,21 @@ class CostModel:
     def probe_backbone(self, backbone: str, recipe: Recipe) -> Probe:
         """Return the duration of a forward pass on one core, measured once for each architecture."""
         key = _get_probe_key(backbone, recipe)
+        if key not in self._probes and recipe.frozen and (guess := self.guess_probe(backbone)):
+            self._probes[key] = guess
         if key not in self._probes:
             self._probes[key] = time_forward_pass(
                 self._backbone_store, backbone, recipe, self._count_probe_threads()
             )
         return self._probes[key]
+
+    def guess_probe(self, backbone: str) -> Probe | None:
+        """Scale the probe of another frozen backbone, so that one that cannot fit is never loaded."""
+        for (reference, _, _, is_frozen), probe in self._probes.items():
+            if is_frozen and {reference, backbone} <= RELATIVE_COSTS.keys():
+                ratio = RELATIVE_COSTS[backbone] / RELATIVE_COSTS[reference]
+                return probe._replace(seconds_per_pixel=ratio * probe.seconds_per_pixel)
+        return None
 
     def refine_estimate(self, candidate: Candidate) -> None:
         """Time a long extraction at its own size, since the time of a pixel is higher in small images."""
@@ -201,7 +221,7 @@ class CostModel:
     def _get_similarity_keys(self, job: Job) -> list[tuple[object, ...]]:
         """Return keys from narrow to wide. A backbone without weights says nothing about the others."""
         candidate = job.candidate
-        has_weights = bool(self._backbone_store.pretrained.get(candidate.backbone))
+        has_weights = candidate.backbone != STATISTICS_BACKBONE
         recipe = candidate.recipe
         traits = (
             self.allocation.gpus > 0,
@@ -214,5 +234,5 @@ class CostModel:
         return [traits[:length] for length in (6, 5, 4, 3)]
 
 
-def _get_probe_key(backbone: str, recipe: Recipe) -> tuple[object, ...]:
+def _get_probe_key(backbone: str, recipe: Recipe) -> ProbeKey:
     return backbone, recipe.drop_stages, recipe.pooling, recipe.frozen

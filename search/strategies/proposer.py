@@ -88,6 +88,8 @@ class CandidateProposer:
                 has_priority = candidate.recipe.input_size <= entry.priority_size
                 time_fraction = 1 if has_priority else max(entry.max_time_fraction, min_time_fraction)
                 if is_within_budget(candidate, time_fraction):
+                    if not self._backbone_store.load_optional_weights(entry.backbone):
+                        break
                     self._cost_model.refine_estimate(candidate)
                     if is_within_budget(candidate, time_fraction):
                         return self._create_attempt(candidate, {}, entry.id)
@@ -99,6 +101,7 @@ class CandidateProposer:
             self._create_attempt(candidate, {}, entry.id)
             for entry in self._frozen_entries
             for candidate in self._list_frozen_candidates(entry)[-1:]
+            if self._backbone_store.load_optional_weights(entry.backbone)
         ]
         if not attempts:  # No download has succeeded, so this raises the error of one.
             self._backbone_store.load_weights(self._space.backbones[:1], {})
@@ -159,7 +162,9 @@ class CandidateProposer:
 
     def _list_frozen_candidates(self, entry: FrozenEntry) -> list[Candidate]:
         store = self._backbone_store
-        if (entry.is_supplement and not self._attempts) or not store.load_optional_weights(entry.backbone):
+        if entry.is_supplement and not self._attempts:
+            return []
+        if not (self._cost_model.guess_probe(entry.backbone) or store.load_optional_weights(entry.backbone)):
             return []
         return list_frozen_candidates(
             entry,

@@ -1,6 +1,7 @@
 """The search's decisions on a simulated clock, and a real search."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from benchmarks.replay import SimulatedExecutor, create_ridge_problem, replay_se
 from ensemble.pool.pool import Pool
 from ensemble.pool.readers import read_pool
 from search.config.settings import Settings
+from search.jobs import Usage
 from search.strategies.budget import compute_makespan
 from search.strategies.default_space import resolve_search_space
 from search.strategies.objective import compute_marginal_gain
+from search.strategies.probe import Probe
 from tasks.data.dataset import Dataset
 from tasks.data.synthetic import SPECIES, render_shell
 from tasks.formats.encoding import Encoding
@@ -38,7 +41,7 @@ def test_a_search_fills_its_budget_and_never_exceeds_it(tmp_path, seconds):
 def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_path):
     dataset, folds, train = create_ridge_problem(0, side=224)
     sizes = []
-    for index, (budget, test) in enumerate([(60, dataset), (7.1, None), (7.1, dataset)]):
+    for index, (budget, test) in enumerate([(60, dataset), (6.7, None), (6.7, dataset)]):
         path = tmp_path / str(index)
         replay = replay_search(
             path, dataset, folds, Settings(budget=f"{budget}s"), SimulatedExecutor(train), test
@@ -49,9 +52,34 @@ def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_pa
     assert 224 == sizes[0] > sizes[1] > sizes[2]
 
 
+def test_a_backbone_that_cannot_fit_is_neither_loaded_nor_timed(tmp_path):
+    dataset, folds, train = create_ridge_problem(0, side=224)
+    timed = []
+
+    def probe(_, backbone, *__):
+        timed.append(backbone)
+        return Probe(8e-5, 1e-3, 20)
+
+    executor = SimulatedExecutor(train)
+    simulate_job = executor.simulate_job
+
+    def simulate_slow_job(job, worker):
+        result = simulate_job(job, worker)
+        return (
+            replace(result, usage=Usage(result.usage.seconds * 8e-5 / 3e-7))
+            if result.features is not None
+            else result
+        )
+
+    executor.simulate_job = simulate_slow_job
+    replay = replay_search(tmp_path, dataset, folds, Settings(), executor, probe=probe)
+    assert replay.seconds < 600
+    assert set(timed) <= {attempt.candidate.backbone for attempt in replay.attempts} | {"statistics"}
+
+
 def test_a_larger_budget_repeats_a_frozen_entry_at_a_higher_resolution(tmp_path):
     dataset, folds, train = create_ridge_problem(0, side=224)
-    for budget in "7.1s", "40s":
+    for budget in "6.7s", "40s":
         replay = replay_search(
             tmp_path, dataset, folds, Settings(budget=budget), SimulatedExecutor(train), dataset
         )
