@@ -32,7 +32,7 @@ def main():
 
     images = np.random.default_rng(0).integers(256, size=(SAMPLES, 16, 16, 3), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as directory, connect_ray(None, Path(directory, "ray.log")):
-        from benchmarks.trivial import TrivialWorker
+        from tests.trivial_worker import TrivialWorker
 
         with (
             patch("search.execution.ray.executor.Worker", TrivialWorker),

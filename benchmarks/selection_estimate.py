@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.selection_pools import Population, make_random_pool, train_ridge_pools
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.fusion import fuse_logits
@@ -16,6 +15,7 @@ from ensemble.scoring.metrics import compute_score
 from ensemble.selection.build import build_ensemble
 from tasks.runtime.cli import run_cli
 from tasks.runtime.messages import result_logger
+from tests.pools import Population, make_random_pool, train_ridge_pools
 
 NULL_SEED_COUNT = 40
 SIMULATED_POOL_COUNT = 200

@@ -16,12 +16,12 @@ import numpy as np
 import typer
 from scipy.special import softmax
 
-from benchmarks.selection_pools import Population, write_parquet
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.selection.selector import select_members
 from tasks.runtime.cli import run_cli
 from tasks.runtime.messages import result_logger
+from tests.pools import Population, write_parquet
 
 PEER_SHAPE = 200, 5000, 7  # members, samples, classes
 

@@ -4,10 +4,10 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks.selection_pools import Population, write_parquet
 from ensemble.artifacts.schema import TestScore, read_ensemble, write_ensemble
 from ensemble.select import main
 from tasks.runtime.errors import InputError
+from tests.pools import Population, write_parquet
 
 POOL = Population(member_count=6).draw_pool(100)
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from benchmarks.selection_pools import Population
 from ensemble.artifacts.schema import read_ensemble, write_ensemble
 from ensemble.config import Selection
 from ensemble.selection.build import build_ensemble
 from tasks.runtime.errors import InputError
+from tests.pools import Population
 
 
 def test_an_ensemble_is_written_in_its_format_and_read_back(tmp_path):

@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.selection_pools import Population
 from ensemble.artifacts.schema import Estimate, TestScore
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.report.console import format_significance, iter_caveats, print_summary
 from ensemble.selection.build import build_ensemble
 from tasks.runtime.messages import log_to_console
+from tests.pools import Population
 
 POOL = Population(member_count=3, class_count=3, group_size=4).draw_pool(100)
 ENSEMBLE = build_ensemble(POOL, Selection())

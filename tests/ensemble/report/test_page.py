@@ -17,13 +17,13 @@ import pytest
 from PIL import Image
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from benchmarks.selection_pools import Population, make_pool
 from ensemble.config import Selection
 from ensemble.report.page import write_report
 from ensemble.report.pictures import Thumbnail, write_thumbnail_table
 from ensemble.scoring.fusion import fuse_logits
 from ensemble.selection.build import build_ensemble
 from tasks.runtime.errors import InputError
+from tests.pools import Population, make_pool
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -5,7 +5,6 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import f1_score, log_loss
 
-from benchmarks.selection_pools import Population, make_pool
 from ensemble.artifacts.member_names import parse_member_name
 from ensemble.config import Selection
 from ensemble.report.curves import (
@@ -21,6 +20,7 @@ from ensemble.report.matrices import build_confusion_matrix, truncate_label
 from ensemble.selection.build import build_ensemble
 from ensemble.uncertainty.reliability import compute_deferral, compute_reliability
 from tasks.recipe import Candidate, Recipe
+from tests.pools import Population, make_pool
 
 POOL = Population(member_count=6, class_count=3).draw_pool(200)
 ENSEMBLE = build_ensemble(POOL, Selection())

@@ -3,8 +3,8 @@ import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from benchmarks.selection_pools import Population
 from ensemble.scoring.calibration import fit_temperatures
+from tests.pools import Population
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])

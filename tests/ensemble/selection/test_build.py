@@ -6,7 +6,6 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import f1_score, log_loss, roc_auc_score
 
-from benchmarks.selection_pools import Population, make_pool, train_ridge_pools
 from ensemble.config import MetricName, Selection
 from ensemble.scoring.fusion import fuse_logits
 from ensemble.scoring.metrics import METRICS
@@ -14,6 +13,7 @@ from ensemble.selection.build import build_ensemble
 from ensemble.selection.cross_validation import cross_validate_selection
 from ensemble.selection.evaluation import predict_outcomes
 from ensemble.selection.selector import select_members
+from tests.pools import Population, make_pool, train_ridge_pools
 
 POPULATION = Population(member_count=8, class_count=3)
 POOL = POPULATION.draw_pool(200)

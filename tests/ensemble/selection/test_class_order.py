@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from benchmarks.selection_pools import make_pool, write_parquet
 from ensemble.config import Method, MetricName, Selection
 from ensemble.pool.readers import read_pool
 from ensemble.report.paper import format_paper_tables
 from ensemble.selection.build import build_ensemble
 from ensemble.selection.selector import select_members
+from tests.pools import make_pool, write_parquet
 
 CLASSES = "1", "01", "2", "10", "b"  # The first two have the same natural sort key.
 

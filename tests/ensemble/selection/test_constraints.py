@@ -6,12 +6,12 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import accuracy_score
 
-from benchmarks.selection_pools import Population, make_pool, write_parquet
 from ensemble.artifacts.schema import Member, Student, Timing, read_ensemble, write_ensemble
 from ensemble.config import Method, Selection
 from ensemble.selection.build import build_ensemble
 from ensemble.selection.selector import select_members
 from tasks.runtime.errors import InputError
+from tests.pools import Population, make_pool, write_parquet
 
 LATENCIES_MS = {"a": 0.1, "b": 0.2, "c": 0.4, "d": 0.7, "e": 1.5, "f": 4.0}
 NAMES = tuple(f"{candidate}-{head}" for candidate in LATENCIES_MS for head in ("elm", "ridge"))

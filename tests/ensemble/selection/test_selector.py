@@ -5,12 +5,12 @@ import pytest
 from sklearn.metrics import f1_score, log_loss
 
 from benchmarks.selection import METHODS, compute_held_out_scores
-from benchmarks.selection_pools import Population, make_pool
 from ensemble.config import Method, MetricName, Selection
 from ensemble.pool.readers import read_pool
 from ensemble.scoring.fusion import fuse_logits
 from ensemble.selection.selector import select_members
 from tasks.runtime.errors import InputError
+from tests.pools import Population, make_pool
 
 POOL = Population(member_count=12, class_count=3).draw_pool(300)
 

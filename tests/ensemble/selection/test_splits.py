@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.selection_pools import Population
 from ensemble.selection.splits import iter_splits
+from tests.pools import Population
 
 POOL = Population(member_count=2, group_size=4).draw_pool(200)
 

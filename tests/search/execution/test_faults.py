@@ -29,7 +29,7 @@ def run_grid(faked_gpu, monkeypatch, command, stripes, tiny, tmp_path):
     """Runs a grid of two folds a seed, and calls `before(request)` in the worker ahead of each trial."""
 
     def run(*flags, before=lambda request: None, settings="", gpu_problem=None):
-        from benchmarks.trivial import TrivialWorker
+        from tests.trivial_worker import TrivialWorker
 
         class InstrumentedWorker(TrivialWorker):
             def run_job(self, job, *inputs):

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.selection_pools import Population
 from ensemble.config import Selection
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.report.label_errors import GALLERY_SIZE, find_label_errors
@@ -16,6 +15,7 @@ from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.data.dataset import Dataset
 from tasks.data.resize import Shape
 from tasks.formats.encoding import Encoding
+from tests.pools import Population
 
 POOL = Population(member_count=6, class_count=3).draw_pool(600)
 ENSEMBLE = build_ensemble(POOL, Selection())

@@ -23,9 +23,9 @@ from ray.cluster_utils import Cluster
 
 import search.execution.ray.executor
 import search.pipeline
-from benchmarks.trivial import TrivialWorker
 from search import run_search
 from tasks.training.trial import Trial  # noqa: F401
+from tests.trivial_worker import TrivialWorker
 
 scenario, run, data, config = sys.argv[1], Path(sys.argv[2]), *sys.argv[3:5]
 NODE = {"resources": {"TPU": 0}, "num_gpus": 0, "object_store_memory": 2**28}
