@@ -1,11 +1,12 @@
 """The pool: one row of out-of-fold logits for each member and sample."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ensemble.arrays import Floats, Ints, Mask
+from ensemble.artifacts.columns import Columns
 from ensemble.artifacts.schema import Timing
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import get_natural_sort_key
@@ -25,6 +26,7 @@ class Pool:
     timing: Timing | None = None
     # Like `logits`, but from heads fitted on all samples outside a row's group, where a member has them.
     refit_logits: Floats | None = None
+    columns: Columns = field(default_factory=dict)  # The other columns of a run's sheet.
 
     def use_refit_logits(self) -> Pool:
         """Return the pool for scoring, with the logits that are closest to those of the final predictor.
@@ -53,6 +55,7 @@ class Pool:
                 labels=pool.labels[rows],
                 folds=None if pool.folds is None else pool.folds[rows],
                 groups=None if pool.groups is None else pool.groups[rows],
+                columns={header: [cells[row] for row in rows] for header, cells in pool.columns.items()},
             )
         return pool
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Generator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 from pydantic import TypeAdapter, ValidationError
 
 from ensemble.arrays import Floats, Ints
+from ensemble.artifacts.columns import read_columns
 from ensemble.artifacts.paths import LOGITS_DIRECTORY, RUN_FILE, SAMPLES_FILE
 from ensemble.artifacts.run_record import find_pending_update
 from ensemble.pool.builder import OPTIONAL_COLUMNS, REFIT_COLUMN, REQUIRED_COLUMNS, EncodedColumn, PoolBuilder
@@ -32,7 +34,8 @@ def read_pool(path: Path) -> Pool:
     if (path / RUN_FILE).is_file():
         builder = _read_parquet_rows(path / LOGITS_DIRECTORY)
         with _open_parquet(path / SAMPLES_FILE, ("sample", "label", *OPTIONAL_COLUMNS)) as file:
-            return builder.build_pool(_encode_batch(file.read().combine_chunks().to_batches()[0], builder))
+            pool = builder.build_pool(_encode_batch(file.read().combine_chunks().to_batches()[0], builder))
+        return replace(pool, columns=read_columns(path, pool.samples))
     if path.suffix.lower() in TABLE_SUFFIXES - {".parquet"}:
         return _read_table_rows(path).build_pool()
     return _read_parquet_rows(path).build_pool()

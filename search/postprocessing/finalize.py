@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from ensemble.artifacts.columns import write_columns
 from ensemble.artifacts.paths import (
     ENSEMBLE_FILE,
     LOGITS_DIRECTORY,
@@ -67,6 +68,7 @@ def finalize_run(
         predictions = load_classifier().classify_dataset(
             test, use_feature_store=len(test.ids) <= len(pool.samples)
         )
+        write_columns(run_directory.path, test, dataset.description, "test")
         ensemble = ensemble.model_copy(update=score_test(load_classifier(), predictions))
         write_ensemble(ensemble_path, ensemble)
     print_summary(ensemble, pool, run_directory.record)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ensemble.artifacts.columns import write_columns
 from ensemble.artifacts.fingerprints import encode_descriptors
 from ensemble.artifacts.paths import (
     FINGERPRINT_FILE,
@@ -163,6 +164,7 @@ class RunDirectory:
         """Write the run's first files. A command rejected before this call changes nothing."""
         if not self.previous_record or self.previous_record.format < FORMAT:  # Otherwise an update does it.
             self._write_samples()
+        write_columns(self.path, self.data.dataset, self.record.description, "train")
         self.update_record()
         for file in self.damaged_paths:
             logger.info(f"A file of the trial {file.stem} is damaged or missing. It counts as incomplete.")
