@@ -1,6 +1,6 @@
 """The console summary of a selection: the estimate, its baselines and its caveats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ensemble.artifacts.run_record import RunRecord
 from ensemble.artifacts.schema import Ensemble, Estimate, Student, TestScore
 from ensemble.config import MetricName
 from ensemble.pool.pool import Pool
+from ensemble.report.findings import Finding
 from ensemble.scoring.metrics import METRICS
 from ensemble.selection.splits import iter_splits
 from tasks.grouping.record import Grouping
@@ -18,11 +19,14 @@ from tasks.runtime.text import format_count, format_list
 _MAX_LISTED_MEMBERS = 25
 
 
-def print_summary(ensemble: Ensemble, pool: Pool, record: RunRecord | None = None) -> None:
+def print_summary(
+    ensemble: Ensemble, pool: Pool, record: RunRecord | None = None, findings: Sequence[Finding] = ()
+) -> None:
     metric = METRICS[ensemble.metric].title
     lines = [shortfall] if (shortfall := format_test_shortfall(ensemble)) else []
     lines += [
         f"{metric}, cross-validated: {format_estimate(ensemble.estimate)}",
+        *(warning for finding in findings for warning in finding.warnings),
         *iter_caveats(ensemble, pool, record),
     ]
     if len(ensemble.fold_scores) > 1:
@@ -49,6 +53,7 @@ def print_summary(ensemble: Ensemble, pool: Pool, record: RunRecord | None = Non
     )
     if ensemble.ms and pool.timing:
         lines.append(f"They take {ensemble.ms:g} ms a sample on {pool.timing.device}.")
+    lines += [sentence for finding in findings for sentence in finding.advice]
     result_logger.info("\n".join(lines))
 
 

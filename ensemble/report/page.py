@@ -1,6 +1,7 @@
 """Rendering of report.html."""
 
 from base64 import b64encode
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,6 +15,7 @@ from ensemble.report import sections
 from ensemble.report.console import list_test_caveats
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.report.facts import format_settings, read_completion_times
+from ensemble.report.findings import Finding
 from ensemble.report.label_errors import LabelError, find_label_errors
 from ensemble.report.member_methods import describe_members
 from ensemble.report.pictures import read_thumbnail_table
@@ -40,7 +42,7 @@ TEMPLATES = Environment(
 TEMPLATES.filters |= {"data_url": _encode_data_url, "format_as": format}
 
 
-def write_report(directory: Path, pool: Pool, ensemble: Ensemble) -> None:
+def write_report(directory: Path, pool: Pool, ensemble: Ensemble, findings: Sequence[Finding] = ()) -> None:
     """Write report.html and mistakes.csv into a run directory. Needs neither the data nor PyTorch."""
     record = read_run_record(directory)
     pool = pool.sort_classes().use_refit_logits()
@@ -52,6 +54,7 @@ def write_report(directory: Path, pool: Pool, ensemble: Ensemble) -> None:
         name=directory.resolve().name,
         run=record,
         settings=format_settings(record.settings),
+        findings=findings,
         pool=pool,
         ensemble=ensemble,
         metric=METRICS[ensemble.metric].title,
