@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tasks.backbones.pretrained import download_weights
 from tasks.heads import estimate_fit_seconds, fit_heads
 from tasks.models.network import Network
 from tasks.models.pooling import FeatureBlock
-from tasks.pretrained import download_weights
 from tasks.recipe import Candidate, Recipe
 from tasks.runtime.heartbeat import Heartbeat
 from tasks.training.fitting import compute_class_weights, compute_trial_logits, fit_frozen_trials

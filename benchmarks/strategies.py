@@ -31,6 +31,7 @@ from ensemble.selection.selector import select_members
 from search.config.settings import Settings
 from search.strategies.objective import ScreeningObjective
 from search.strategies.proposer import CandidateProposer
+from tasks.backbones.pretrained import download_weights
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.dataset import load_dataset
 from tasks.data.folds import assign_folds
@@ -38,7 +39,6 @@ from tasks.data.resize import Shape
 from tasks.data.synthetic import render_shells
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import list_samples
-from tasks.pretrained import download_weights
 from tasks.runtime.cli import raise_gc_threshold
 from tasks.runtime.device import get_default_device
 from tasks.training.runner import TrialRunner

@@ -23,11 +23,11 @@ from torchvision.transforms import v2
 
 from search.config.settings import read_settings
 from search.execution.ray.session import connect_ray
+from tasks.backbones.pretrained import get_timm_name
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.dataset import load_dataset
 from tasks.data.folds import assign_folds
 from tasks.discovery.scan import list_samples
-from tasks.pretrained import get_timm_name
 
 
 class ImageDataset(Dataset):

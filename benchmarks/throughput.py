@@ -17,8 +17,8 @@ from sklearn.metrics import f1_score
 
 from benchmarks.commands import measure_command
 from ensemble.pool.readers import read_pool
+from tasks.backbones.pretrained import download_weights
 from tasks.data.synthetic import SPECIES, render_shell, render_shells
-from tasks.pretrained import download_weights
 
 FOLD_COUNT = 4
 

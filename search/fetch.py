@@ -16,7 +16,7 @@ def main(
     """Download the backbones' weights to the cache under $HF_HOME, which a search reads first."""
     from search.strategies.default_space import BACKBONES, LARGE_BACKBONES
     from search.strategies.portfolio import PORTFOLIO
-    from tasks.pretrained import check_backbone, download_weights
+    from tasks.backbones.pretrained import check_backbone, download_weights
 
     defaults = [*BACKBONES, *LARGE_BACKBONES, *(entry.backbone for entry in PORTFOLIO.frozen)]
     for backbone in dict.fromkeys(backbones or defaults):

@@ -27,7 +27,7 @@ from search.strategies.default_space import DEFAULT_BUDGET, may_have_gpus
 from search.strategies.grid import FixedStrategy, estimate_weight_bytes, list_grid_candidates
 from search.strategies.objective import ScreeningObjective
 from search.strategies.proposer import CandidateProposer
-from tasks.backbone_names import STATISTICS_BACKBONE
+from tasks.backbones.names import STATISTICS_BACKBONE
 from tasks.data.dataset import Dataset
 from tasks.runtime.errors import InputError
 

@@ -14,11 +14,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tasks.backbone_names import SHORT_NAMES
+from tasks.backbones.pretrained import CUSTOM_BACKBONES, is_known_backbone
 from tasks.colorizations.builtin import BUILTIN_COLORIZATIONS, COLORIZATIONS, Colorization
 from tasks.heads.base import HeadParameters
 from tasks.heads.registry import BUILTIN_HEADS, HEADS, CustomHead
-from tasks.pretrained import CUSTOM_BACKBONES, is_known_backbone
 from tasks.recipe import Candidate
 from tasks.runtime.code_digest import CodeWalker
 from tasks.runtime.errors import InputError
@@ -36,7 +35,6 @@ _TABLES: Plugins = {
     "caches": _CACHES,
     "colorizations": COLORIZATIONS,
     "backbones": CUSTOM_BACKBONES,
-    "short names": SHORT_NAMES,
     "heads": HEADS,
 }
 _BUILTIN_NAMES = {"colorizations": BUILTIN_COLORIZATIONS, "heads": BUILTIN_HEADS}

@@ -15,7 +15,7 @@ from search.config.settings import read_settings
 from search.execution.local import LocalExecutor
 from search.pipeline import run_pipeline
 from search.strategies.budget import Budget
-from tasks import pretrained
+from tasks.backbones import pretrained
 from tasks.colorizations import builtin as colorizations
 from tasks.data.synthetic import render_shells
 from tasks.plugins import load_plugins

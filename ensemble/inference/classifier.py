@@ -29,7 +29,7 @@ from ensemble.scoring.confusion import pack_confusion
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
 from ensemble.scoring.metrics import compute_score
 from ensemble.uncertainty.out_of_distribution import NEIGHBOR_COUNT, ReferenceSet, score_novelty
-from tasks.backbone_names import STATISTICS_BACKBONE
+from tasks.backbones.names import STATISTICS_BACKBONE
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.color_mode import (
     ColorMode,

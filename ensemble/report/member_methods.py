@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ensemble.artifacts.member_names import parse_member_name
 from ensemble.artifacts.schema import Ensemble
-from tasks.backbone_names import STATISTICS_BACKBONE, get_timm_name
+from tasks.backbones.names import STATISTICS_BACKBONE, get_timm_name
 from tasks.models.checkpoint import get_trial_weights_path, read_candidate
 from tasks.recipe import Candidate, Recipe
 from tasks.runtime.errors import InputError

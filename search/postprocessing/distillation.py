@@ -21,12 +21,12 @@ from search.postprocessing.latency import LatencyProfiler
 from search.postprocessing.student import design_student
 from search.storage.backbone_store import BackboneStore
 from search.storage.run_directory import RunDirectory
+from tasks.backbones.pretrained import Weights, convert_to_half
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.dataset import Dataset
 from tasks.models.checkpoint import get_trial_weights_path, read_candidate, serialize_checkpoint
 from tasks.models.network import Network
 from tasks.models.reference import MAX_REFERENCE_COUNT, compute_embeddings, create_reference
-from tasks.pretrained import Weights, convert_to_half
 from tasks.recipe import Candidate
 from tasks.runtime.device import as_tensor, move_to_device_if_fits
 from tasks.runtime.errors import InputError

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from ensemble.artifacts.schema import Timing
 from search.storage.run_directory import RunDirectory
+from tasks.backbones.pretrained import convert_to_half
 from tasks.colorizations.builtin import COLORIZATIONS, colorize_dataset
 from tasks.data.dataset import Dataset
 from tasks.inference.fold_models import FoldModels
 from tasks.io.atomic import write_atomic
 from tasks.models.checkpoint import get_trial_weights_path, serialize_checkpoint
 from tasks.models.network import BATCH_PIXEL_COUNTS, Network
-from tasks.pretrained import convert_to_half
 from tasks.recipe import BACKBONE_FIELDS, Candidate
 from tasks.runtime.messages import logger
 from tasks.runtime.resources import get_core_count

@@ -8,11 +8,17 @@ from pathlib import Path
 
 from search.clock import Clock
 from search.config.settings import ANY_BACKBONE
-from tasks.hub_architecture import HUB_PREFIX, read_hub_architecture
+from tasks.backbones.hub_architecture import HUB_PREFIX, read_hub_architecture
+from tasks.backbones.pretrained import (
+    CUSTOM_BACKBONES,
+    Weights,
+    check_backbone,
+    download_weights,
+    read_weights,
+)
 from tasks.models.checkpoint import get_frozen_weights_path, read_candidate, read_checkpoint
 from tasks.models.network import Network
 from tasks.plugins import compute_code_digest
-from tasks.pretrained import CUSTOM_BACKBONES, Weights, check_backbone, download_weights, read_weights
 from tasks.recipe import Architecture, Candidate, Recipe
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger

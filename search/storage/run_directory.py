@@ -31,6 +31,7 @@ from ensemble.pool.builder import REFIT_COLUMN
 from search.config.settings import Settings
 from search.storage.backend import Store
 from search.storage.run_data import RunData
+from tasks.backbones.pretrained import Weights
 from tasks.data.folds import find_units
 from tasks.features.store import FeatureStore, get_test_variant
 from tasks.io.atomic import write_atomic
@@ -46,7 +47,6 @@ from tasks.models.checkpoint import (
     serialize_checkpoint,
 )
 from tasks.plugins import check_registered, compute_code_digest
-from tasks.pretrained import Weights
 from tasks.recipe import Candidate, HeadName
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger

@@ -12,7 +12,7 @@ from ensemble.report.matrices import MAX_CLASSES
 from search.jobs import Allocation, ExtractJob, FineTuneJob, FitHeadsJob, Job
 from search.storage.backbone_store import BackboneStore
 from search.strategies.probe import Probe, time_forward_pass
-from tasks.backbone_names import STATISTICS_BACKBONE
+from tasks.backbones.names import STATISTICS_BACKBONE
 from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.data.dataset import Dataset
 from tasks.heads import estimate_fit_seconds

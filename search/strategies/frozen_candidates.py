@@ -4,10 +4,10 @@ from search.config.settings import Settings
 from search.storage.backbone_store import BackboneStore
 from search.strategies.default_space import get_named_sizes
 from search.strategies.portfolio import FrozenEntry
-from tasks.backbone_names import STATISTICS_BACKBONE
+from tasks.backbones.names import STATISTICS_BACKBONE
+from tasks.backbones.pretrained import has_stages
 from tasks.data.dataset import Dataset
 from tasks.data.resize import Shape
-from tasks.pretrained import has_stages
 from tasks.recipe import Candidate, Recipe
 
 _DECODED_SIZES = 32, 64, 128, 160, 224, 448  # Few, so that candidates share them.

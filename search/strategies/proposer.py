@@ -20,10 +20,10 @@ from search.strategies.portfolio import (
     project_to_space,
 )
 from search.strategies.sampler import Parameters, ParameterSampler
+from tasks.backbones.pretrained import has_stages
 from tasks.colorizations.builtin import check_colorization
 from tasks.data.dataset import Dataset
 from tasks.heads import check_heads
-from tasks.pretrained import has_stages
 from tasks.recipe import Candidate, Recipe
 
 # Whether a candidate needs at most this fraction of the remaining time.

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tasks.backbones.pretrained import Weights
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.dataset import Dataset
 from tasks.heads import HeadParameters, compute_head_logits, list_parameter_groups
@@ -30,7 +31,6 @@ from tasks.models.network import Network
 from tasks.models.reference import REFERENCE, compute_embeddings
 from tasks.models.weight_init import SkipWeightInit
 from tasks.plugins import check_registered
-from tasks.pretrained import Weights
 from tasks.runtime.device import as_tensor, map_in_threads
 from tasks.runtime.errors import InputError
 

@@ -11,13 +11,13 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import Eva, VisionTransformer, adapt_input_conv
 from torch import Tensor, nn
 
-from tasks.backbone_names import STATISTICS_BACKBONE, get_timm_name
-from tasks.hub_architecture import get_creation_options
+from tasks.backbones.hub_architecture import get_creation_options
+from tasks.backbones.names import STATISTICS_BACKBONE, get_timm_name
+from tasks.backbones.pretrained import CUSTOM_BACKBONES, Weights, has_stages
 from tasks.models.cpu_convolution import replace_convolutions
 from tasks.models.pooling import FeatureRole, pool_depths, select_stages
 from tasks.models.statistics import BandStatistics
 from tasks.models.weight_init import SkipWeightInit
-from tasks.pretrained import CUSTOM_BACKBONES, Weights, has_stages
 from tasks.recipe import Architecture, Recipe
 from tasks.runtime.device import as_tensor
 

@@ -5,12 +5,12 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from tasks.backbones.pretrained import Weights
 from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.models.backbone import Backbone
 from tasks.models.pooling import FeatureBlock
 from tasks.models.transforms import apply_transforms, get_orientation_matrices
 from tasks.models.weight_init import SkipWeightInit
-from tasks.pretrained import Weights
 from tasks.recipe import Candidate
 from tasks.runtime.device import gather_rows, use_mixed_precision
 from tasks.runtime.heartbeat import Heartbeat

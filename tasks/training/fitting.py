@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tasks.backbones.pretrained import Weights
 from tasks.heads.base import CHUNK_SIZE, NO_FOLD, Fit, FitProblem, FitResult, HeadParameters
 from tasks.heads.registry import compute_head_logits, solve_problem
 from tasks.models.checkpoint import serialize_checkpoint
 from tasks.models.network import Network
 from tasks.models.reference import MAX_REFERENCE_COUNT, compute_embeddings, create_reference
-from tasks.pretrained import Weights
 from tasks.recipe import Candidate
 from tasks.runtime.device import as_tensor
 from tasks.runtime.heartbeat import Heartbeat

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from tasks.backbones.pretrained import Weights, convert_to_half
 from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.features.store import MAX_TUNED_VALUE_COUNT, Features
 from tasks.heads import fit_heads
@@ -18,7 +19,6 @@ from tasks.models.checkpoint import serialize_checkpoint
 from tasks.models.frozen_networks import FrozenNetworks
 from tasks.models.network import Network
 from tasks.models.reference import compute_embeddings, create_reference
-from tasks.pretrained import Weights, convert_to_half
 from tasks.recipe import Candidate
 from tasks.runtime.device import as_tensor, gather_rows, move_to_device_if_fits, use_full_precision
 from tasks.runtime.heartbeat import Heartbeat

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from tasks.pretrained import download_weights, get_timm_name
+from tasks.backbones.pretrained import download_weights, get_timm_name
 
 CHECKOUT = Path(__file__).parents[2]
 NAMESPACES = "--net", "--pid", "--mount", "--uts"

@@ -45,10 +45,10 @@ def write_run():
     from search.storage.backend import Store
     from search.storage.run_data import RunData
     from search.storage.run_directory import RunDirectory
+    from tasks.backbones.pretrained import convert_to_half
     from tasks.colorizations.builtin import colorize_dataset
     from tasks.data.dataset import load_dataset
     from tasks.discovery.scan import Manifest, list_samples
-    from tasks.pretrained import convert_to_half
     from tasks.recipe import Candidate, Recipe
     from tasks.training.runner import TrialRunner
     from tests.trials import run_trials

@@ -9,10 +9,11 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from tasks import hub_architecture, plugins
+from tasks import plugins
+from tasks.backbones import hub_architecture
+from tasks.backbones.pretrained import download_weights
 from tasks.colorizations.builtin import check_colorization
 from tasks.models.network import Network
-from tasks.pretrained import download_weights
 from tasks.recipe import Architecture, Candidate, Recipe
 from tasks.runtime.errors import InputError
 

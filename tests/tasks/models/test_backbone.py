@@ -3,8 +3,14 @@ import timm
 import torch
 import torchvision
 
+from tasks.backbones.pretrained import (
+    check_backbone,
+    convert_to_half,
+    download_weights,
+    get_timm_name,
+    read_weights,
+)
 from tasks.models.backbone import Backbone
-from tasks.pretrained import check_backbone, convert_to_half, download_weights, get_timm_name, read_weights
 from tasks.recipe import Recipe
 from tasks.runtime.errors import InputError
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tasks.backbones.pretrained import download_weights
 from tasks.models.network import Network
-from tasks.pretrained import download_weights
 from tasks.recipe import Candidate, Recipe
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 from PIL import Image
 
+from tasks.backbones.pretrained import download_weights
 from tasks.models.backbone import Backbone
 from tasks.models.pooling import pool_depths, select_stages
-from tasks.pretrained import download_weights
 from tasks.recipe import Recipe
 
 

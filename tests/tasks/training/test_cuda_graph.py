@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from tasks.backbones.pretrained import download_weights
 from tasks.models.network import Network
-from tasks.pretrained import download_weights
 from tasks.recipe import Candidate, Recipe
 from tasks.training.trainer import Trainer
 

@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 import torch
 
+from tasks.backbones.pretrained import download_weights
 from tasks.colorizations.builtin import COLORIZATIONS, RGB_COLORIZATIONS, colorize_dataset
 from tasks.formats.encoding import Encoding
 from tasks.heads import KERNEL_HEADS, compute_head_logits
 from tasks.models.network import Network
-from tasks.pretrained import download_weights
 from tasks.recipe import Candidate, Recipe
 from tasks.runtime.device import get_default_device, release_gpu_memory
 from tasks.training.runner import TrialRunner, compute_class_weights

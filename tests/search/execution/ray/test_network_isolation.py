@@ -88,7 +88,7 @@ def test_the_monitor_detects_an_open_port_and_a_dns_query(run_monitored):
 
 
 def test_a_run_with_cached_weights_listens_on_loopback_and_contacts_nothing(run_monitored, stripes, tiny):
-    from tasks.pretrained import download_weights
+    from tasks.backbones.pretrained import download_weights
 
     download_weights("resnet18")
     traffic = run_monitored("-m", "search.run", stripes, "--out", "run", "--config", tiny)

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from huggingface_hub import constants
 
-from tasks.pretrained import download_weights, read_weights
+from tasks.backbones.pretrained import download_weights, read_weights
 from tasks.runtime.errors import InputError
 
 STATE = {"weight": torch.full((2, 2), 0.5), "bias": torch.full((2,), 1.5), "count": torch.tensor(3)}
@@ -103,7 +103,7 @@ def test_a_truncated_transfer_is_reported_and_not_cached(server, backbone):
 
 @pytest.mark.parametrize("error", [RuntimeError("CAS error"), OSError()])
 def test_any_error_of_the_hub_client_is_an_input_error(server, monkeypatch, error):
-    monkeypatch.setattr("tasks.hub_architecture.hf_hub_download", Mock(side_effect=error))
+    monkeypatch.setattr("tasks.backbones.hub_architecture.hf_hub_download", Mock(side_effect=error))
     with pytest.raises(InputError, match=rf"could not be downloaded \({str(error) or 'OSError'}\)"):
         download_weights("resnet18")
 

@@ -14,8 +14,8 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tasks.backbone_names import SHORT_NAMES, STATISTICS_BACKBONE, get_timm_name
-from tasks.hub_architecture import HUB_PREFIX, fetch_hub_file, read_hub_architecture
+from tasks.backbones.hub_architecture import HUB_PREFIX, fetch_hub_file, read_hub_architecture
+from tasks.backbones.names import SHORT_NAMES, STATISTICS_BACKBONE, get_timm_name
 from tasks.runtime.errors import InputError
 
 type Weights = dict[str, NDArray[np.generic]]

@@ -1,0 +1,1 @@
+"""The names, architectures and pretrained weights of backbones."""
