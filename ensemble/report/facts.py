@@ -13,7 +13,15 @@ from ensemble.artifacts.schema import VersionedRecord, get_candidate_name
 def format_settings(settings: dict[str, Any]) -> dict[str, str]:
     """Return the settings as text, except those that had no effect or are specific to one machine."""
     is_grid = settings.get("colorizations") or settings.get("backbones")
-    hidden = "address", "patience", "images", "test_images", "allow_removal", "space" if is_grid else "seeds"
+    hidden = (
+        "address",
+        "patience",
+        "images",
+        "test_images",
+        "allow_removal",
+        "reproduce",
+        "space" if is_grid else "seeds",
+    )
     texts = {name: _format_value(value) for name, value in settings.items() if name not in hidden}
     return {name: text + " s" * (name == "budget") for name, text in texts.items() if text}
 

@@ -19,6 +19,7 @@ from ensemble.report.findings import Finding
 from ensemble.report.label_errors import LabelError, find_label_errors
 from ensemble.report.member_methods import describe_members
 from ensemble.report.pictures import read_thumbnail_table
+from ensemble.report.reproduction import write_reproduction
 from ensemble.scoring.confusion import compute_confusion_matrix, unpack_confusion
 from ensemble.scoring.metrics import METRICS
 from tasks.io.atomic import write_atomic
@@ -43,8 +44,9 @@ TEMPLATES.filters |= {"data_url": _encode_data_url, "format_as": format}
 
 
 def write_report(directory: Path, pool: Pool, ensemble: Ensemble, findings: Sequence[Finding] = ()) -> None:
-    """Write report.html and mistakes.csv into a run directory. Needs neither the data nor PyTorch."""
+    """Write report.html, mistakes.csv and reproduce.toml into a run. Needs neither the data nor PyTorch."""
     record = read_run_record(directory)
+    write_reproduction(directory, pool, ensemble, record)
     pool = pool.sort_classes().use_refit_logits()
     probabilities = predict_out_of_fold(pool, ensemble.members, ensemble.calibration)
     label_errors = find_label_errors(pool, probabilities)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from ensemble.artifacts.paths import RUN_FILE
+from ensemble.artifacts.reproduction import Reproduction
 from ensemble.artifacts.schema import Ensemble, Validation
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
@@ -18,11 +19,14 @@ from ensemble.uncertainty.conformal import summarize_label_probabilities
 from tasks.runtime.errors import InputError
 
 
-def build_ensemble(pool: Pool, selection: Selection, steered: Collection[str] = ()) -> Ensemble:
+def build_ensemble(
+    pool: Pool, selection: Selection, steered: Collection[str] = (), pinned: Reproduction | None = None
+) -> Ensemble:
     """Return the ensemble selected on all rows, with an estimate of its score on new samples.
 
     `steered` names the members that an adaptive search proposed. They depend on the labels of every fold,
     through the models trained on those labels. They may be selected, but are excluded from the estimate.
+    The members and the calibration of `pinned` replace those selected.
     """
     source_classes = pool.classes
     pool = pool.sort_classes()
@@ -34,6 +38,9 @@ def build_ensemble(pool: Pool, selection: Selection, steered: Collection[str] = 
     rows = pool.get_canonical_order()
     pool = pool.use_refit_logits()
     calibration = fit_fused_calibration(pool, members, rows)
+    if pinned:
+        members = list(pinned.members)
+        calibration = pinned.calibration
     metric = METRICS[selection.metric]
     outcomes, predicted, label_probabilities = (
         predict_outcomes(pool, [(members, calibration)], rows, outcome_metric)[0]

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from ensemble.artifacts.reproduction import Reproduction
 from ensemble.config import Method, MetricName, Selection
 from search.config.space import Names, Space
 from tasks.discovery.layout import Layout
@@ -69,6 +70,7 @@ class Settings(Layout):
     unscored: Names = ()
     ensembles: dict[str, dict[str, PositiveInt]] = {}
     preset: str | None = None
+    reproduce: Reproduction | None = None
 
     @field_validator("recipe")
     @classmethod
@@ -91,6 +93,9 @@ class Settings(Layout):
 
     @model_validator(mode="after")
     def _validate_search_mode(self) -> Self:
+        for name in "colorizations", "backbones", "seeds", "recipe", "recipes", "epochs", "size", "space":
+            if self.reproduce and name in self.model_fields_set:
+                raise ValueError(f"[reproduce] lists the candidates, so {name} has no effect. Remove it.")
         for name in "seeds", "recipes", "ensembles":
             if name in self.model_fields_set and not self.is_grid:
                 flag = "--seeds" if name == "seeds" else f"[{name}]"
@@ -104,7 +109,7 @@ class Settings(Layout):
 
     @property
     def is_grid(self) -> bool:
-        return bool(self.colorizations or self.backbones)
+        return bool(self.colorizations or self.backbones or self.reproduce)
 
     @property
     def layout(self) -> Layout:

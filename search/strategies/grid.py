@@ -8,6 +8,7 @@ from search.config.settings import Settings
 from search.jobs import Outcome, Proposal
 from search.storage.backbone_store import BackboneStore
 from search.strategies.budget import Capacity
+from search.strategies.reproduction import list_reproduced_candidates
 from tasks.colorizations.builtin import DEFAULT_COLORIZATIONS, check_colorization
 from tasks.data.dataset import Dataset
 from tasks.heads import check_heads
@@ -32,6 +33,8 @@ def list_grid_candidates(
 ) -> list[Candidate]:
     """Return the grid, or raise `InputError` for settings that cannot work. The run already has `stored`."""
     encoding = dataset.encoding
+    if settings.reproduce:
+        return list_reproduced_candidates(settings.reproduce, settings, encoding.channels, backbone_store)
     colorizations = settings.colorizations or (DEFAULT_COLORIZATIONS[encoding.kind],)
     backbones = settings.backbones or ("resnet18",)
     for name in colorizations:

@@ -19,7 +19,7 @@ type OutputKind = Literal[
     "predictions", "counts", "mistakes", "report", "paper", "preview", "colorization", "log",
     "run", "ensemble", "history", "times", "bundle",
     "proportions", "explanation", "samples", "fingerprint", "removed", "pictures", "trial", "backbone",
-    "test_samples",
+    "test_samples", "settings",
 ]  # fmt: skip
 
 # The digest of the recipe makes the name unique, so that a damaged trial file is recognized too.
@@ -95,6 +95,9 @@ def identify_content(name: str, content: bytes) -> OutputKind | None:
         return "trial"
     if name.endswith(".safetensors"):
         return "backbone" if '"candidate":' in _read_safetensors_header(content) else None
+    if name.endswith(".toml"):
+        text = content.partition(b"\n")[2].decode(errors="replace")
+        return "settings" if tag_settings(text) == content else None
     if _TEXT_TAG in content:
         text = content[: content.rindex(_TEXT_TAG) - 1].decode(errors="replace")
         kinds: tuple[OutputKind, ...] = "report", "paper", "explanation"
@@ -123,6 +126,11 @@ def tag_text(text: str, kind: OutputKind) -> bytes:
     """Return the HTML or Markdown with a last comment that states its kind and checksum."""
     content = text.encode()
     return content + b"\n" + _TEXT_TAG + f"{kind} {zlib.crc32(content):08x} -->\n".encode()
+
+
+def tag_settings(text: str) -> bytes:
+    """Return the TOML with a first comment that states its checksum."""
+    return f"# ensemble-search settings {zlib.crc32(text.encode()):08x}\n{text}".encode()
 
 
 def tag_png(content: bytes, kind: OutputKind) -> bytes:
