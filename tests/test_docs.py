@@ -69,7 +69,7 @@ def docs_directory(tmp_path, monkeypatch, write_stripes):
     Path("NCSU-CUB Foram Images 01").symlink_to(render_shells(tmp_path / "shells", 28, 16))
     for placeholder in "DATA", "TEST", "NEW":
         Path(placeholder).symlink_to("cell_images")
-    Path("benchmarks").symlink_to(ROOT / "benchmarks")
+    Path("docs").symlink_to(ROOT / "docs")
 
 
 # The commands of cluster.md need a cluster: `make test-cluster` and `make test-slurm`.
