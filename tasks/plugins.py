@@ -1,4 +1,8 @@
-"""Registering a user's colorization, backbone or head. docs/extending.md has an example of each."""
+"""Registering a user's colorization, backbone or head. docs/extending.md has an example of each.
+
+A name has only letters, digits and underscores, and may not be a built-in one. A member stores a digest of
+its plug-in's functions, with the helpers, constants and `partial` arguments that they use.
+"""
 
 import hashlib
 import re

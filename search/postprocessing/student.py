@@ -1,4 +1,12 @@
-"""The architecture and recipe of the student, chosen from the training data and the ensemble's members."""
+"""The architecture and recipe of the student, chosen from the training data and the ensemble's members.
+
+- Backbone: ResNet-18 without its last one or two stages, or the run's fastest if that cannot be downloaded.
+- Size: one that the command has loaded, up to the largest member's.
+- Colorization: that of the highest-weighted member, preferring one with a single view. On channel stacks,
+  `channels` if any member uses it.
+- Augmentation and class balance: those of the highest-weighted fine-tuned member. If all are frozen, quarter
+  turns, unless the samples have a fixed orientation. The student predicts in one pose.
+"""
 
 import math
 from collections import defaultdict

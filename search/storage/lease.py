@@ -1,4 +1,8 @@
-"""A lock for object stores and file systems without `flock`. It expires unless its holder rewrites it."""
+"""A lock for object stores and file systems without `flock`. It expires unless its holder rewrites it.
+
+The lease is `.lock` in a bucket, and `.lock.lease` on a file system such as Lustre without its `flock` mount
+option. The latter is tested with a simulated `flock` error, not on Lustre.
+"""
 
 import re
 import secrets
