@@ -7,6 +7,7 @@ from pydantic import BaseModel, model_validator
 
 from ensemble.artifacts.schema import VersionedRecord
 from tasks.io.atomic import write_atomic
+from tasks.io.migrations import migrate_attempt
 from tasks.recipe import Candidate
 
 
@@ -26,15 +27,8 @@ class Attempt(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _migrate_format_1(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict) or "place" not in fields:
-            return fields
-        return fields | {
-            "parameters": fields.get("point"),
-            "portfolio_id": None if fields["place"] is None else f"format-1-entry-{fields['place']}",
-            "is_adaptive": fields.get("steered"),
-            "state": {"on trial": "screening", "dropped": "pruned"}.get(fields["state"], fields["state"]),
-        }
+    def _migrate_fields(cls, fields: Any) -> Any:
+        return migrate_attempt(fields)
 
 
 class History(VersionedRecord):
