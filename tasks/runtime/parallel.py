@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
+from itertools import batched
 
 from tasks.runtime.errors import InputError
 from tasks.runtime.progress import track_progress
@@ -15,6 +16,7 @@ from tasks.runtime.resources import get_core_count
 _PROBE_SECONDS = 0.2
 _WORKER_START_SECONDS = 0.5
 _BATCH_SECONDS = 0.1
+_FEEDER_TIMEOUT_SECONDS = 1
 
 
 def map_in_processes[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
@@ -45,12 +47,11 @@ def _map_in_workers[T, R](function: Callable[[T], R], items: Sequence[T], batch_
     from loky import ProcessPoolExecutor
 
     executor = ProcessPoolExecutor(get_core_count(), initializer=_initialize_worker, initargs=(os.getpid(),))
+    call_queue = executor._call_queue
     try:
-        # `pool.map` cancels its futures when interrupted, and loky's shutdown then prints a traceback.
-        futures = deque(
-            executor.submit(_map_batch, function, items[start : start + batch_size])
-            for start in range(0, len(items), batch_size)
-        )
+        # `executor.map` cancels its futures when interrupted, and loky's shutdown then prints a traceback.
+        batches = batched(items, batch_size, strict=False)
+        futures = deque(executor.submit(_map_batch, function, batch) for batch in batches)
         results = (result for _ in range(len(futures)) for result in futures.popleft().result())
         with track_progress() as report_progress:
             for completed, result in enumerate(results, 1):
@@ -63,6 +64,10 @@ def _map_in_workers[T, R](function: Callable[[T], R], items: Sequence[T], batch_
         ) from None
     finally:
         executor.shutdown(kill_workers=True)
+        # loky does not join this daemon thread, which releases the queue's semaphores as it ends. If the
+        # process exits during that release, loky's resource tracker prints a warning about a leak.
+        if feeder_thread := call_queue._thread:
+            feeder_thread.join(_FEEDER_TIMEOUT_SECONDS)
 
 
 def _map_batch[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
