@@ -35,6 +35,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     drop_stages: int = Field(default=0, ge=0)
     pooling: Literal["own", "mean_max", "depths"] = "own"
     neck: int = Field(default=0, ge=0)
+    adapter_rank: int = Field(default=0, ge=0, le=256)
     frozen: bool = False
     refit: bool = False
     heads: tuple[HeadName, ...] = Field(default=("linear",), min_length=1)
@@ -68,6 +69,8 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
                 f'a frozen backbone has no neck and no "linear" head, but neck = {self.neck} and '
                 f'heads = {list(self.heads)}; set neck = 0 and heads = ["ridge"]'
             )
+        if self.adapter_rank and self.frozen:
+            raise ValueError(f"adapter_rank = {self.adapter_rank} needs frozen = false")
         if self.refit and not self.frozen:
             raise ValueError("refit = true needs frozen = true")
         if (self.orientation or self.zoom > 1) and not self.frozen:

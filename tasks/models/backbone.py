@@ -43,6 +43,7 @@ class Backbone(nn.Module):
         self.size = recipe.input_size
         self.channel_count = channel_count
         self.pooling = recipe.pooling
+        self._has_adapters = bool(recipe.adapter_rank)
         self.stages: list[int] = []  # Those that are pooled; empty for the model's own pooling.
         self.model: Any
         if not has_stages(backbone) and (recipe.drop_stages or recipe.pooling != "own"):
@@ -91,6 +92,8 @@ class Backbone(nn.Module):
 
         Without batch normalization, as in transformers and VGG, a high rate destroys the pretrained features.
         """
+        if self._has_adapters:
+            return 7e-4
         return 1e-3 if any(isinstance(layer, nn.BatchNorm2d) for layer in self.modules()) else 5e-5
 
     def forward(self, images: Tensor) -> Tensor:

@@ -47,9 +47,11 @@ class Network(nn.Module):
         with SkipWeightInit():  # A trainer initializes the new layers from its own generator.
             self.neck = nn.Linear(feature_count, recipe.neck) if recipe.neck else nn.Identity()
         feature_count = recipe.neck or feature_count
-        self.after_neck = (
-            nn.Sequential(nn.ReLU(), nn.BatchNorm1d(feature_count)) if recipe.neck else nn.Identity()
-        )
+        self.after_neck: nn.Module = nn.Identity()
+        if recipe.neck:
+            self.after_neck = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(feature_count))
+        elif recipe.adapter_rank:  # The linear layer then learns within the few steps that adapters get.
+            self.after_neck = nn.BatchNorm1d(feature_count, affine=False)
         # All orientations share one set of outputs, and `pose_aware` adds a correction for each. A mirrored
         # left-coiling shell is then still classified as left-coiling, so augmentation cannot erase a class.
         self.correction_count = (

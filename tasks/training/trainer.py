@@ -14,6 +14,7 @@ from tasks.models.network import Network
 from tasks.models.transforms import sample_affine_matrices
 from tasks.runtime.device import gather_rows, use_mixed_precision
 from tasks.runtime.heartbeat import Heartbeat
+from tasks.training.adapters import attach_adapters
 from tasks.training.cuda_graph import Step, capture_step, check_replay
 from tasks.training.seeding import UseGenerator
 
@@ -64,10 +65,12 @@ class Trainer:
         self.indices = torch.zeros(3, recipe.batch, dtype=torch.long, device=device)
         self.affine_matrices = torch.eye(2, 3, device=device).repeat(recipe.batch, 1, 1)
         self.learning_rates = torch.zeros(2, device=device)
+        self._adapters = attach_adapters(network.trunk, recipe.adapter_rank) if recipe.adapter_rank else []
+        self._tuned_layers = nn.ModuleList(self._adapters or [network.trunk])
         groups = [
             {"params": list(module.parameters()), "lr": rate, "weight_decay": recipe.weight_decay}
             for module, rate in zip(
-                (network.trunk, network.get_new_layers()), self.learning_rates, strict=True
+                (self._tuned_layers, network.get_new_layers()), self.learning_rates, strict=True
             )
         ]
         self.optimizer = (
@@ -114,7 +117,7 @@ class Trainer:
 
     def _get_mutable_state(self) -> dict[str, list[Tensor]]:
         return {
-            "backbone": list(self.network.trunk.parameters()),
+            "backbone": list(self._tuned_layers.parameters()),
             "new layers": list(self.network.get_new_layers().parameters()),
             "running statistics": [buffer for buffer in self.network.buffers() if buffer.is_floating_point()],
             "optimizer": [value for state in self.optimizer.state.values() for value in state.values()],
@@ -131,6 +134,8 @@ class Trainer:
     def _reset(self, seed: int) -> None:
         self.generator.manual_seed(seed)
         self.network.trunk.load_state_dict(self.pretrained_state)
+        for adapter in self._adapters:
+            adapter.reset(self.generator)
         with UseGenerator(self.generator):
             self.network.reset_new_layers()
         for state in self.optimizer.state.values():
@@ -183,6 +188,8 @@ class Trainer:
             self.affine_matrices.copy_(batch_matrices)
             self.learning_rates.copy_(batch_rates)
             self.run_step()
+        for adapter in self._adapters:
+            adapter.merge()
         if recipe.settle_norms:
             last_batches = slice(-_NORM_RECALIBRATION_BATCHES * recipe.batch, None)
             self._recalibrate_batch_norms(
