@@ -7,11 +7,13 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from tasks.data.covariates import Covariate
 from tasks.data.resize import Shape
 
 type HeadName = str  # One of `tasks.heads.list_head_names`.
 
 MAX_SIZE = 2048
+COVARIATE_HEADS = "kernel_covariates", "kernel_joint"
 
 # Member names, file names and trial seeds contain a digest of these fields. Never extend this set.
 _FORMAT_1_FIELDS = frozenset({
@@ -62,6 +64,9 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     orientation: int = Field(default=0, ge=0, le=7)
     zoom: float = Field(default=1.0, ge=1, le=16)
 
+    # Columns of the sheet, which follow a frozen backbone's features. `COVARIATE_HEADS` read them.
+    covariates: tuple[Covariate, ...] = ()
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.frozen and (self.neck or "linear" in self.heads):
@@ -77,12 +82,18 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             raise ValueError("orientation and zoom need frozen = true")
         if "kernel_outlier" in self.heads and (self.pooling != "depths" or self.neck):
             raise ValueError('the head "kernel_outlier" needs pooling = "depths" and neck = 0')
+        if not self.covariates and set(COVARIATE_HEADS) & set(self.heads):
+            raise ValueError(f"the heads {list(COVARIATE_HEADS)} are added by --covariates; remove them")
         return self
 
     @property
     def input_size(self) -> int:
         """Return the side of the backbone's input, in px."""
         return self.resolution or self.size
+
+    @property
+    def covariate_width(self) -> int:
+        return sum(covariate.width for covariate in self.covariates)
 
     @property
     def shape(self) -> Shape:
