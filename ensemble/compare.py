@@ -21,10 +21,11 @@ def main(
 
     comparison = compare_runs(run_a, run_b)
     difference = comparison.difference
+    noun = comparison.row_noun
     has_groups = comparison.unit_count < comparison.sample_count
     groups_text = f" in {format_count(comparison.unit_count, 'group')}" if has_groups else ""
     lines = [
-        f"{comparison.metric.title}, cross-validated on {comparison.sample_count:,} shared samples"
+        f"{comparison.metric.title}, cross-validated on {comparison.sample_count:,} shared {noun}s"
         f"{groups_text}:",
         f"  A  {comparison.scores[0]:.3f}  {run_a}",
         f"  B  {comparison.scores[1]:.3f}  {run_b}",
@@ -36,9 +37,7 @@ def main(
         winner = "B" if comparison.metric.sign * difference.score > 0 else "A"
         lines.append(f"{winner} is better, beyond noise.")
     if comparison.relabelled_count:
-        lines.append(
-            f"Left out, since the labels differ: {format_count(comparison.relabelled_count, 'sample')}."
-        )
+        lines.append(f"Left out, since the labels differ: {format_count(comparison.relabelled_count, noun)}.")
     if not comparison.has_same_groups:
         lines.append("The runs have different groups. Smaller ones can leak, and so score higher.")
     result_logger.info("\n".join(lines))

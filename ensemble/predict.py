@@ -44,6 +44,7 @@ def main(
             metavar="P", description="Add a set of classes that holds the true one with this probability."
         ),
     ] = None,
+    unit: cli_options.UnitOption = None,
     device: cli_options.DeviceOption = None,
     plugin: cli_options.PluginOption = None,
     **layout_options: Any,
@@ -82,14 +83,15 @@ def main(
     if not device:
         _warn_of_unusable_gpu()
     data_layout = layout.Layout(groups=by, **layout_options)
-    predictions = classifier.classify(data, data_layout)
+    sample_predictions = classifier.classify(data, data_layout, unit)
+    predictions = sample_predictions.merge_units()
     for note in predictions.notes:
         logger.info(note)
     sets = None
     if coverage and validation:
         sets = compute_prediction_sets(predictions.probabilities, validation.label_probabilities, coverage)
     write_samples(out, classifier, predictions, bool(by), min_confidence, sets)
-    print_scores(classifier, predictions, min_confidence, sets)
+    print_scores(classifier, sample_predictions, min_confidence, sets)
     if by:
         write_counts(counts_path, predictions, min_confidence)
         write_proportions(proportions_path, predictions, validation)

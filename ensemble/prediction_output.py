@@ -9,7 +9,7 @@ from ensemble.arrays import Mask
 from ensemble.artifacts.fingerprints import find_training_copies
 from ensemble.inference.classifier import Classifier
 from ensemble.inference.predictions import Predictions, write_predictions
-from ensemble.report.console import format_score_with_accuracy
+from ensemble.report.console import format_score_with_accuracy, format_threshold, list_class_scores
 from ensemble.scoring.metrics import METRICS
 from tasks.runtime.messages import result_logger
 from tasks.runtime.text import format_count, format_list
@@ -28,10 +28,17 @@ def write_samples(
         extra_columns["outside_range"] = list(predictions.outside_range)
     review = None if min_confidence is None else predictions.get_review_mask(min_confidence)
     write_predictions(out, predictions, extra_columns, sets, review)
-    result_logger.info(f"Wrote {format_count(len(predictions.ids), 'prediction')} to {out}")
+    unit_text = ", one for each unit," if any(predictions.units) else ""
+    result_logger.info(f"Wrote {format_count(len(predictions.ids), 'prediction')}{unit_text} to {out}")
+    ensemble = classifier.ensemble
+    if ensemble.threshold is not None:
+        result_logger.info(format_threshold(ensemble))
+        if ensemble.unit and not any(predictions.units):
+            result_logger.info("Note: That threshold was set for whole units, and not for single samples.")
     if len(predictions.ids) == 1:
-        probabilities = predictions.probabilities[0]
-        result_logger.info(f"{predictions.classes[probabilities.argmax()]} ({probabilities.max():.3f})")
+        result_logger.info(
+            f"{predictions.classes[predictions.predicted[0]]} ({predictions.confidence[0]:.3f})"
+        )
     if outside_ids := [
         name
         for name, is_outside in zip(predictions.ids, predictions.outside_range, strict=True)
@@ -63,14 +70,19 @@ def _format_fraction(mask: Mask) -> str:
 
 
 def print_scores(
-    classifier: Classifier, predictions: Predictions, min_confidence: float | None, sets: Mask | None
+    classifier: Classifier, samples: Predictions, min_confidence: float | None, sets: Mask | None
 ) -> None:
+    """Print the scores of the labelled `samples`, or of their units, for which `sets` then has its rows."""
+    predictions = samples.merge_units()
+    noun = "unit" if any(samples.units) else "sample"
 
     def print_score(mask: Mask, subset_description: str) -> None:
         if mask.any():
             score = classifier.score_predictions(predictions.take_rows(np.flatnonzero(mask)))
             metric = METRICS[classifier.ensemble.metric].title
             result_logger.info(f"{metric} on {subset_description}: {format_score_with_accuracy(score)}")
+            for line in list_class_scores(classifier.ensemble, score, f"on {subset_description}"):
+                result_logger.info(line)
 
     is_labelled = np.array([label in predictions.classes for label in predictions.labels])
     if not is_labelled.any():
@@ -78,14 +90,17 @@ def print_scores(
     if unknown_labels := sorted(set(filter(None, predictions.labels)) - set(predictions.classes)):
         result_logger.info(f"Not scored, since the run has no such class: {format_list(unknown_labels, 20)}")
     reasons = find_training_copies(
-        classifier.fingerprints, predictions.digests, predictions.descriptors, predictions.labels
+        classifier.fingerprints, samples.digests, samples.descriptors, samples.labels
     )
-    is_copy = is_labelled & np.array(list(map(bool, reasons)))
+    is_copy = np.array(list(map(bool, reasons)))
+    if any(samples.units):
+        is_copy = np.isin(predictions.ids, list(map(str, compress(samples.units, is_copy))))
+    is_copy &= is_labelled
     if is_copy.any():
-        count_text = format_count(int(is_copy.sum()), "sample")
+        count_text = format_count(int(is_copy.sum()), noun)
         result_logger.info(f"Not scored, as copies or near copies of training samples: {count_text}")
     is_scored = is_labelled & ~is_copy
-    print_score(is_scored, format_count(int(is_scored.sum()), "sample"))
+    print_score(is_scored, format_count(int(is_scored.sum()), noun))
     if not is_scored.any():
         return
     labels = [predictions.classes.index(label) for label in compress(predictions.labels, is_scored)]

@@ -20,6 +20,7 @@ from ensemble.artifacts.schema import Ensemble, Student, carry_over_test_score, 
 from ensemble.artifacts.student_versions import replace_ensemble
 from ensemble.config import Method, MetricName, Selection
 from tasks.io.atomic import check_output
+from tasks.runtime import cli_options
 from tasks.runtime.cli import run_cli_and_exit
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
@@ -34,6 +35,11 @@ def main(
     ] = None,
     method: Annotated[Method | None, typer.Option(description="Default: the run's, or diverse.")] = None,
     metric: Annotated[MetricName | None, typer.Option(description="Default: the run's, or f1_macro.")] = None,
+    order: cli_options.OrderOption = None,
+    unit: cli_options.UnitOption = None,
+    positive: cli_options.PositiveOption = None,
+    sensitivity: cli_options.TargetRateOption = None,
+    specificity: cli_options.TargetRateOption = None,
     max_members: Annotated[
         int | None, typer.Option(ge=1, description="Keep at most this many members.")
     ] = None,
@@ -53,7 +59,15 @@ def main(
     record = read_run_record(source) if is_run else None
     defaults = record.selection if record else Selection()
     overrides = {"method": method, "metric": metric, "max_members": max_members}
-    selection = defaults.model_copy(update={name: value for name, value in overrides.items() if value})
+    changes: dict[str, object] = {name: value for name, value in overrides.items() if value}
+    if order is not None:
+        changes["order"] = tuple(name.strip() for name in order.split(","))
+    if unit is not None:
+        changes["unit"] = None if unit in ("", "none") else unit
+    if (positive, sensitivity, specificity) != (None, None, None):
+        positive = positive or defaults.positive
+        changes |= {"positive": positive, "sensitivity": sensitivity, "specificity": specificity}
+    selection = defaults.model_copy(update=changes)
     if max_ms is not None:
         if not max_ms > 0:
             raise InputError(f"--max-ms is {max_ms:g}; expected a number of milliseconds above 0.")

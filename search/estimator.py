@@ -87,8 +87,9 @@ class EnsembleSearchClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[
         # The run knows classes by their text, whatever the type of the labels.
         if options.get("positive") is not None:
             options["positive"] = str(options["positive"])
-        if not isinstance(options.get("unscored"), str | None):
-            options["unscored"] = list(map(str, options["unscored"]))
+        for name in "unscored", "order":
+            if not isinstance(options.get(name), str | None):
+                options[name] = list(map(str, options[name]))
         if self.output_directory is not None:
             Path(self.output_directory).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
@@ -110,9 +111,11 @@ class EnsembleSearchClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[
         return self._load_classifier().predict_proba(X)[:, self._columns]
 
     def predict(self, X: Samples) -> NDArray[Any]:
-        """Return each sample's most probable class, with the type of the labels."""
-        indices = self.predict_proba(X).argmax(axis=1)
-        labels: NDArray[Any] = self.classes_[indices]
+        """Return each sample's class, with the type of the labels. A target rate sets a threshold."""
+        check_is_fitted(self)
+        classifier = self._load_classifier()
+        indices = {name: index for index, name in enumerate(classifier.classes_[self._columns])}
+        labels: NDArray[Any] = self.classes_[[indices[name] for name in classifier.predict(X)]]
         return labels
 
     def _create_bundle_directory(self) -> Path:

@@ -56,6 +56,11 @@ def main(
         Option(metavar="DIR", description="The image directory of a test table. Default: --images."),
     ] = None,
     metric: Annotated[MetricName | None, Option(description="Default: f1_macro.")] = None,
+    order: cli_options.OrderOption = None,
+    unit: cli_options.UnitOption = None,
+    positive: cli_options.PositiveOption = None,
+    sensitivity: cli_options.TargetRateOption = None,
+    specificity: cli_options.TargetRateOption = None,
     max_members: Annotated[int | None, Option(description="Keep at most this many members.")] = None,
     max_ms: Annotated[float | None, Option(description="Predict in at most this many ms per sample.")] = None,
     distill: Annotated[

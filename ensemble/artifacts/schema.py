@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from ensemble.artifacts.member_names import parse_member_name
-from ensemble.config import Baseline, Method, MetricName
+from ensemble.config import Baseline, Method, MetricName, Selection
 from tasks.io.atomic import write_atomic
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
@@ -64,15 +64,24 @@ class Validation(_Record):
     label_probabilities: tuple[float, ...]  # Evenly spaced order statistics.
 
 
+class Rates(_Record):
+    """The rates of the positive class. Each is None without samples on its side."""
+
+    sensitivity: Estimate | None
+    specificity: Estimate | None
+
+
 class TestScore(_Record):
     __test__ = False  # Not a pytest class.
 
     score: float
     accuracy: float
-    samples: int
+    samples: int  # Or units, if the predictor has them.
     low: float | None = None  # The 95% interval of `score`. Format 1 has none.
     high: float | None = None
     confusion: Confusion = ()
+    auc: Estimate | None = None  # Of the positive class, or of two classes.
+    rates: Rates | None = None
 
 
 class VersionedRecord(_Record):
@@ -106,16 +115,31 @@ class Fusion(VersionedRecord):
     members: tuple[Member, ...]
     calibration: PositiveFloat
     unscored: tuple[str, ...] = ()
+    order: tuple[str, ...] = ()
+    unit: str | None = None
+    positive: str | None = None
+    threshold: float | None = None  # `positive` is predicted from this probability on.
+
+    @property
+    def row_noun(self) -> str:
+        """Return the noun for what gets one prediction."""
+        return "unit" if self.unit else "sample"
 
     def is_equivalent(self, other: Fusion) -> bool:
         """Return whether both score any data equally. Fitted parameters may differ by rounding."""
 
         def get_exact_fields(ensemble: Fusion) -> tuple[object, ...]:
             weights = [(member.name, member.weight) for member in ensemble.members]
-            return ensemble.classes, ensemble.metric, ensemble.unscored, weights
+            settings = ensemble.metric, ensemble.unscored, ensemble.order, ensemble.unit, ensemble.positive
+            return ensemble.classes, settings, weights
 
         def get_fitted_values(ensemble: Fusion) -> list[float]:
-            return [ensemble.calibration, *(member.temperature for member in ensemble.members)]
+            temperatures = [member.temperature for member in ensemble.members]
+            # Near 1, only the complement of a threshold tells two apart.
+            threshold = (
+                [-1, -1] if ensemble.threshold is None else [ensemble.threshold, 1 - ensemble.threshold]
+            )
+            return [ensemble.calibration, *temperatures, *threshold]
 
         return get_exact_fields(self) == get_exact_fields(other) and all(
             map(
@@ -159,6 +183,13 @@ class Ensemble(TestedFusion):
     probe: Estimate | None = None  # Of a plain linear probe, if the pool has one.
     fold_scores: tuple[float, ...] = ()  # The estimate on each fold alone.
     validation: Validation | None = None
+    sensitivity: float | None = None  # The targets, of which one gives `threshold`.
+    specificity: float | None = None
+    rates: Rates | None = None  # Cross-validated.
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(**{name: getattr(self, name) for name in Selection.model_fields})
 
 
 class Student(TestedFusion):

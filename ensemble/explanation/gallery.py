@@ -69,14 +69,15 @@ def write_gallery(
         )
 
     cards = []
+    predicted = predictions.predicted
     for row, (picture, overlay) in enumerate(_iter_images(classifier, manifest, predictions)):
         name = predictions.ids[row]
         cards.append(
             {
                 "sample": name,
                 "label": predictions.labels[row],
-                "prediction": predictions.classes[predictions.probabilities[row].argmax()],
-                "confidence": predictions.probabilities[row].max(),
+                "prediction": predictions.classes[predicted[row]],
+                "confidence": predictions.probabilities[row, predicted[row]],
                 "is_unknown": predictions.out_of_distribution[row],
                 "picture": write_picture(_SAMPLES, row + 1, name, picture),
                 "heat_map": write_picture(_HEAT_MAPS, row + 1, name, overlay),
@@ -106,7 +107,7 @@ def _iter_images(
     classifier: Classifier, manifest: Manifest, predictions: Predictions
 ) -> Iterator[tuple[Image.Image, Image.Image]]:
     """Yield each sample's picture and its heat map for the predicted class."""
-    targets = predictions.probabilities.argmax(axis=1)
+    targets = predictions.predicted
     with track_progress() as report_progress:
         for index, chunk in enumerate(manifest.iter_chunks(CHUNK_SIZE)):
             start = index * CHUNK_SIZE

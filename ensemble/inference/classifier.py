@@ -22,13 +22,13 @@ from ensemble.artifacts.run_record import read_run_record
 from ensemble.artifacts.schema import Member, TestScore, read_ensemble
 from ensemble.artifacts.snapshot import read_snapshot
 from ensemble.inference.cached_features import compute_cached_outputs
-from ensemble.inference.new_data import list_new_samples
+from ensemble.inference.evaluation import score_predictions
+from ensemble.inference.new_data import Units, list_new_samples, list_units
 from ensemble.inference.predictions import Predictions
-from ensemble.scoring.bootstrap import score_with_interval
-from ensemble.scoring.confusion import pack_confusion
+from ensemble.pool.units import average_rows, list_unit_rows
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
-from ensemble.scoring.metrics import compute_score
-from ensemble.uncertainty.out_of_distribution import NEIGHBOR_COUNT, ReferenceSet, score_novelty
+from ensemble.scoring.thresholds import get_threshold, predict_classes
+from ensemble.uncertainty.out_of_distribution import NEIGHBOR_COUNT, ReferenceSet, score_unknown
 from tasks.backbones.names import STATISTICS_BACKBONE
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.color_mode import (
@@ -119,42 +119,53 @@ class Classifier:
         """Return the class names, in the order of the columns of `predict_proba`."""
         return np.array(self.record.classes)
 
-    def predict(self, data: Data) -> NDArray[np.str_]:
-        """Return the most probable class of each sample: (samples,)."""
-        labels: NDArray[np.str_] = self.classes_[self.predict_proba(data).argmax(1)]
+    def predict(self, data: Data, units: Units = None) -> NDArray[np.str_]:
+        """Return each sample's class: (samples,), which is the most probable one without a threshold."""
+        labels: NDArray[np.str_] = self.classes_[
+            predict_classes(
+                self.predict_proba(data, units), get_threshold(self.ensemble, self.record.classes)
+            )
+        ]
         return labels
 
-    def predict_proba(self, data: Data) -> Floats:
+    def predict_proba(self, data: Data, units: Units = None) -> Floats:
         """Return calibrated probabilities: (samples, classes). Warn of samples outside the run's range."""
-        predictions = self.classify(data)
+        predictions = self.classify(data, units=units)
         if outside_count := int(predictions.outside_range.sum()):
             count_text = format_count(outside_count, "sample")
             message = f"{count_text} far outside the range of the training data; see `classify`."
             warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),), stacklevel=2)
         return predictions.probabilities
 
-    def score(self, data: Data, labels: Collection[object]) -> float:
+    def score(self, data: Data, labels: Collection[object], units: Units = None) -> float:
         """Return the run's metric on `data`. Labels are compared as text."""
-        predictions = self.classify(data)
+        predictions = self.classify(data, units=units)
         if len(labels) != len(predictions.ids):
             raise InputError(f"There are {len(predictions.ids):,} samples, but {len(labels):,} labels.")
         if unknown := set(map(str, labels)).difference(predictions.classes):
             raise InputError(
                 f"The run has no class {min(unknown)!r}. It has {format_list(predictions.classes, 20)}."
             )
-        return self.score_predictions(replace(predictions, labels=list(map(str, labels)))).score
+        predictions = replace(predictions, labels=list(map(str, labels)))
+        if None in predictions.merge_units().labels:
+            raise InputError("The samples of one unit have different labels. Give each unit one label.")
+        return self.score_predictions(predictions).score
 
-    def classify(self, data: Data, layout: Layout | None = None) -> Predictions:
+    def classify(self, data: Data, layout: Layout | None = None, units: Units = None) -> Predictions:
         """Return the probabilities, with each sample's id, label and group. An array's id is its index.
 
         `layout` describes a path whose layout differs from that of the training data.
+        `units` replaces the run's --unit for a path, or has one value for each sample.
         """
-        if isinstance(data, str | PathLike):
-            with stage_containers():
-                return self.classify_manifest(list_new_samples(Path(data), layout or Layout(), self.record))
-        return self.classify_manifest(list_given_samples(data, encoding=self.record.encoding))
+        with stage_containers():
+            if isinstance(data, str | PathLike):
+                manifest = list_new_samples(Path(data), layout or Layout(), self.record)
+                units = self.ensemble.unit if units is None else units
+            else:
+                manifest = list_given_samples(data, encoding=self.record.encoding)
+            return self.classify_manifest(manifest, list_units(manifest, units))
 
-    def classify_manifest(self, manifest: Manifest) -> Predictions:
+    def classify_manifest(self, manifest: Manifest, units: list[str] | None = None) -> Predictions:
         encoding = self.record.encoding
         samples = manifest.samples
         values_per_sample = encoding.channels * sum(shape.size**2 for shape in self.shapes)
@@ -180,7 +191,8 @@ class Classifier:
                 color_modes += dataset.color_modes
                 if problems := find_color_problems(self.record.color_mode, color_modes, ids):
                     raise InputError(problems[0])
-                parts.append(self.classify_dataset(dataset, advance))
+                part = self.classify_dataset(dataset, advance)
+                parts.append(part if units else replace(part, logits=np.empty((len(part.ids), 0))))
                 notes += [f"Note: {note}" for note in dataset.notes]
                 del dataset  # Otherwise two chunks are in memory while the next one loads.
         predictions = Predictions.concatenate(parts)
@@ -188,7 +200,23 @@ class Classifier:
         notes += [
             f"Note: {note}" for note in format_color_mismatches(self.record.color_mode, color_modes, ids)
         ]
-        return replace(predictions, groups=[sample.group for sample in samples], notes=notes)
+        predictions = replace(predictions, groups=[sample.group for sample in samples], notes=notes)
+        return self.pool_units(predictions, units) if units else predictions
+
+    def pool_units(self, predictions: Predictions, units: list[str]) -> Predictions:
+        """Return `predictions` with the probabilities from the mean logits of each sample's unit."""
+        logits = average_rows(predictions.logits, list(list_unit_rows(units).values()))
+        return replace(
+            predictions,
+            probabilities=self._fuse_folds(logits)[encode_values(units)],
+            logits=np.empty((len(units), 0)),
+            units=list(units),
+        )
+
+    def _fuse_folds(self, logits: Floats) -> Floats:
+        """Return the calibrated mean over folds of the fused logits: (samples, folds, members, classes)."""
+        scores = [fuse_logits(self.ensemble.members, values) for values in logits.transpose(1, 2, 0, 3)]
+        return apply_calibration(np.mean(scores, 0), self.ensemble.calibration)
 
     def classify_dataset(
         self,
@@ -197,7 +225,7 @@ class Classifier:
         *,
         use_feature_store: bool = False,
     ) -> Predictions:
-        """Return the predictions, whose probabilities are the calibrated mean over folds of the fused scores.
+        """Return the predictions of each sample alone.
 
         `advance` receives the work completed since its previous call, in units of samples. With
         `use_feature_store`, only samples without stored features are decoded, and their features are stored.
@@ -233,18 +261,17 @@ class Classifier:
             logits |= {f"{name}-{head}": values.numpy() for head, values in outputs.logits.items()}
             if references := self._references.get(name):
                 embeddings: list[Floats] = [values.numpy() for values in outputs.embeddings]
-                ood_scores, neighbor_rows = score_novelty(references, embeddings)
+                ood_scores, neighbor_rows = score_unknown(references, embeddings)
         torch.cuda.empty_cache()  # Returns the memory of the batches to other processes.
         outside_range = np.zeros(len(dataset.ids), bool)
         if dataset.stacks:  # Test data is not decoded in advance, and its outputs have no such column.
             outside_range = get_outside_range_mask(self.record.encoding, dataset.stacks[max(self.shapes)])
-        members = self.ensemble.members
-        fold_logits = np.stack(np.broadcast_arrays(*(logits[member.name] for member in members)), 1)
-        scores = np.mean([fuse_logits(members, member_logits) for member_logits in fold_logits], 0)
+        member_logits = np.broadcast_arrays(*(logits[member.name] for member in self.ensemble.members))
+        sample_logits = np.stack(member_logits).transpose(2, 1, 0, 3)
         return Predictions(
             ids=dataset.ids,
             classes=self.record.classes,
-            probabilities=apply_calibration(scores, self.ensemble.calibration),
+            probabilities=self._fuse_folds(sample_logits),
             outside_range=outside_range,
             ood_scores=ood_scores,
             neighbor_rows=neighbor_rows,
@@ -253,6 +280,9 @@ class Classifier:
             digests=dataset.digests,
             descriptors=encode_descriptors(dataset),
             notes=[],
+            logits=sample_logits,
+            units=[None] * len(dataset.ids),
+            threshold=get_threshold(self.ensemble, self.record.classes),
         )
 
     def rank_candidates(self) -> list[str]:
@@ -283,15 +313,4 @@ class Classifier:
         return {}
 
     def score_predictions(self, predictions: Predictions) -> TestScore:
-        """Return the score of predictions whose labels are all classes of the run."""
-        classes = self.ensemble.classes
-        probabilities = predictions.probabilities
-        labels = np.array([classes.index(label) for label in predictions.labels])
-        units = encode_values([group or row for row, group in enumerate(predictions.groups)])
-        scored = np.array([name not in self.ensemble.unscored for name in classes])
-        return TestScore(
-            **score_with_interval(self.ensemble.metric, probabilities, labels, units, scored).model_dump(),
-            accuracy=compute_score("accuracy", probabilities, labels),
-            samples=len(labels),
-            confusion=pack_confusion(probabilities.argmax(axis=1), labels, classes),
-        )
+        return score_predictions(self.ensemble, predictions)

@@ -1,5 +1,6 @@
 """Discovery of samples to classify. Their layout defaults to that of the training data."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from tasks.discovery.layout import Description, Layout
 from tasks.discovery.scan import Manifest, list_samples
 from tasks.discovery.sources import capture_values
 from tasks.runtime.errors import InputError
+
+type Units = str | Collection[object] | None  # A column or pattern, "none", or each sample's unit.
 
 
 def list_new_samples(data: Path, layout: Layout, record: RunRecord) -> Manifest:
@@ -40,3 +43,18 @@ def list_new_samples(data: Path, layout: Layout, record: RunRecord) -> Manifest:
         raise InputError(problems[0])
     samples = [replace(sample, group=group) for sample, group in zip(manifest.samples, groups, strict=True)]
     return replace(manifest, samples=samples)
+
+
+def list_units(manifest: Manifest, units: Units) -> list[str] | None:
+    """Return each sample's unit, or None if each sample is classified alone."""
+    samples = manifest.samples
+    if units is None or (isinstance(units, str) and (units in ("", "none") or len(samples) == 1)):
+        return None
+    if isinstance(units, str):
+        names, _, problems = capture_values(samples, "--unit", units)
+        if problems:
+            raise InputError(f"{problems[0]} To classify each sample alone, pass --unit none.")
+        units = names
+    if len(units) != len(samples):
+        raise InputError(f"There are {len(samples):,} samples, but {len(units):,} units.")
+    return list(map(str, units))

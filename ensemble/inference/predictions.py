@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from ensemble.arrays import Floats, Ints, Mask
+from ensemble.pool.units import get_common_value, list_unit_rows
+from ensemble.scoring.thresholds import Threshold, predict_classes
 from tasks.io.atomic import write_atomic
 from tasks.runtime.text import get_natural_sort_key
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """Prediction results. Every field except `classes` and `notes` has one entry per sample."""
+    """Prediction results. Every field except `classes`, `notes` and `threshold` has one entry per sample."""
 
     ids: list[str]
     classes: tuple[str, ...]
@@ -32,6 +34,19 @@ class Predictions:
     digests: list[str]  # Digests of the decoded pixels.
     descriptors: list[bytes]  # To find near copies.
     notes: list[str]  # Messages about skipped or anomalous samples.
+    logits: Floats  # (samples, folds, members, classes), until units are pooled; then (samples, 0)
+    units: list[str | None]  # The samples of a unit have the same probabilities.
+    threshold: Threshold | None
+
+    @property
+    def predicted(self) -> Ints:
+        """Return the index of each sample's predicted class."""
+        return predict_classes(self.probabilities, self.threshold)
+
+    @property
+    def confidence(self) -> Floats:
+        """Return the probability of each sample's predicted class."""
+        return self.probabilities[np.arange(len(self.ids)), self.predicted]
 
     @property
     def out_of_distribution(self) -> Mask:
@@ -42,7 +57,9 @@ class Predictions:
         return not np.isnan(self.ood_scores).all()
 
     def _get_sample_fields(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("classes", "notes")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("classes", "notes", "threshold")
+        }
 
     def take_rows(self, rows: Ints) -> Predictions:
         fields: dict[str, Any] = {
@@ -50,6 +67,21 @@ class Predictions:
             for name, values in self._get_sample_fields().items()
         }
         return replace(self, **fields)
+
+    def merge_units(self) -> Predictions:
+        """Return one row for each unit, with its name as the id. A label or group that varies is None."""
+        if not any(self.units):
+            return self
+        rows_by_name = list_unit_rows(list(map(str, self.units)))
+        unit_rows = list(rows_by_name.values())
+        return replace(
+            self.take_rows(np.array([rows[0] for rows in unit_rows])),
+            ids=list(rows_by_name),
+            labels=[get_common_value(self.labels, rows, None) for rows in unit_rows],
+            groups=[get_common_value(self.groups, rows, None) for rows in unit_rows],
+            outside_range=np.array([self.outside_range[rows].any() for rows in unit_rows]),
+            ood_scores=np.array([np.median(self.ood_scores[rows]) for rows in unit_rows]),
+        )
 
     @staticmethod
     def concatenate(parts: Sequence[Predictions]) -> Predictions:
@@ -60,13 +92,13 @@ class Predictions:
         return replace(parts[0], **fields)
 
     def get_review_mask(self, min_confidence: float) -> Mask:
-        mask: Mask = (self.probabilities.max(axis=1) < min_confidence) | self.out_of_distribution
+        mask: Mask = (self.confidence < min_confidence) | self.out_of_distribution
         return mask
 
     def count_by_group(self, is_excluded: Mask) -> dict[str, Ints]:
         """Return each group's sample count per class, followed by its count of excluded samples."""
         class_count = len(self.classes)
-        columns = np.where(is_excluded, class_count, self.probabilities.argmax(axis=1))
+        columns = np.where(is_excluded, class_count, self.predicted)
         counts: dict[str, Ints] = defaultdict(lambda: np.zeros(class_count + 1, np.int64))
         for group, column in zip(self.groups, columns, strict=True):
             counts[group or ""][column] += 1
@@ -87,7 +119,7 @@ def write_predictions(
     classes = predictions.classes
     probabilities = predictions.probabilities
     columns = dict(extra_columns or {})
-    predicted = [classes[index] for index in probabilities.argmax(axis=1)]
+    predicted = [classes[index] for index in predictions.predicted]
     if predictions.has_ood_scores:
         columns["ood_score"] = predictions.ood_scores.astype(float).round(4)
         columns["out_of_distribution"] = predictions.out_of_distribution
@@ -104,9 +136,9 @@ def write_predictions(
             "" if needs_review else name for name, needs_review in zip(predicted, review, strict=True)
         ]
     rows = (
-        [name, label, row.max(), *row, *extra_values]
-        for name, label, row, *extra_values in zip(
-            predictions.ids, predicted, probabilities, *columns.values(), strict=True
+        [name, label, confidence, *row, *extra_values]
+        for name, label, confidence, row, *extra_values in zip(
+            predictions.ids, predicted, predictions.confidence, probabilities, *columns.values(), strict=True
         )
     )
     write_table(
@@ -115,17 +147,24 @@ def write_predictions(
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a CSV file, with floats rounded to eight digits."""
+    write_atomic(path, format_table(header, (map(_round_cell, row) for row in rows)))
+
+
+def format_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    """Return CSV text in which no cell is a formula. None is an empty cell."""
     buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows(map(_format_cell, row) for row in rows)
-    write_atomic(path, buffer.getvalue())
+    csv.writer(buffer, lineterminator="\n").writerows(
+        [_escape_csv_formula(cell) if isinstance(cell, str) else cell for cell in row]
+        for row in chain([header], rows)
+    )
+    return buffer.getvalue()
 
 
-def _format_cell(value: object) -> str:
-    return f"{value:.8g}" if isinstance(value, float | np.floating) else _escape_csv_formula(str(value))
+def _round_cell(value: object) -> object:
+    return f"{value:.8g}" if isinstance(value, float | np.floating) else value
 
 
 def _escape_csv_formula(name: str) -> str:
     """Return `name`, escaped if a spreadsheet would evaluate it. A number such as -1 is unchanged."""
-    return f"'{name}" if re.match(r"[=@\t\r]|[-+](?![\d.]*$)", name) else name
+    return f"'{name}" if re.match(r"[\t\r]|\s*(?:[=@]|[-+](?![\d.]*(?:\de[-+]?\d+)?\Z))", name) else name

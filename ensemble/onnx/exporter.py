@@ -76,9 +76,9 @@ def write_onnx(bundle: Path) -> None:
     for value, shape in zip(model.graph.inputs, module.shapes, strict=True):
         value.name = get_input_name(shape)
         value.shape = ir.Shape(["samples", frame_count, shape.size, shape.size])
-    (output,) = model.graph.outputs
-    output.name = "probabilities"
-    output.shape = ir.Shape(["samples", len(classifier.record.classes)])
+    for output, (name, shape) in zip(model.graph.outputs, _list_outputs(classifier).items(), strict=True):
+        output.name = name
+        output.shape = ir.Shape(shape)
     _inline_backbones(model, backbones, bodies)
     model.metadata_props.update(_build_metadata(classifier))
     weight_bytes = sum(
@@ -89,6 +89,17 @@ def write_onnx(bundle: Path) -> None:
         bundle / ONNX_FILE,
         external_data=f"{ONNX_FILE}.data" if weight_bytes > MAX_INLINE_BYTES else None,
     )
+
+
+def _list_outputs(classifier: Classifier) -> dict[str, list[str | int]]:
+    """Return the shape of each output of `EnsembleModule`."""
+    ensemble = classifier.ensemble
+    shapes: dict[str, list[str | int]] = {"probabilities": ["samples", len(ensemble.classes)]}
+    if ensemble.unit:
+        shapes["unit_probabilities"] = [1, len(ensemble.classes)]
+    if ensemble.threshold is not None:
+        shapes["prediction"] = [1 if ensemble.unit else "samples"]
+    return shapes
 
 
 def _trace_module(module: nn.Module, examples: list[Tensor], description: str) -> ir.Model:
@@ -182,11 +193,12 @@ def _build_metadata(classifier: Classifier) -> dict[str, str]:
         "classes": classifier.record.classes,
         "inputs": {get_input_name(shape): shape._asdict() for shape in sorted(classifier.shapes)},
         "encoding": encoding.model_dump(),
-    }
+    } | classifier.ensemble.model_dump(include={"positive", "threshold"}, exclude_none=True)
     description = (
         f"Each input holds the same samples, as float32 (samples, {encoding.channels}, size, size), with the "
         f"{encoding.bits}-bit values of the files, unscaled. Resize each frame with an antialiased bilinear "
         "filter. The fit 'squash' stretches it to the square; 'pad' keeps its proportions, centres it and "
-        "fills the margins with the median of its edge. The output is (samples, classes)."
+        "fills the margins with the median of its edge. `probabilities` is (samples, classes). If present, "
+        "`unit_probabilities` pools the whole batch, and `prediction` is the class index after the threshold."
     )
     return {key: json.dumps(value) for key, value in entries.items()} | {"description": description}

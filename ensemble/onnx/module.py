@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ensemble.inference.classifier import Classifier
 from ensemble.scoring.fusion import MIN_RELATIVE_LOGIT
+from ensemble.scoring.thresholds import get_threshold
 from tasks.colorizations.builtin import Colorization, apply_colorization, count_planes, quantize_channels
 from tasks.data.resize import Shape
 from tasks.models.backbone import Backbone
@@ -36,8 +37,8 @@ class EnsembleModule(nn.Module):
             dict.fromkeys(layer for network in networks for layer in network.get_new_layers().children())
         )
 
-    def forward(self, *stacks: Tensor) -> Tensor:
-        """Return (samples, classes) probabilities.
+    def forward(self, *stacks: Tensor) -> dict[str, Tensor]:
+        """Return the outputs by name. With units, all samples of a batch are taken as one unit.
 
         stacks: unscaled floats of shape (samples, frames, size, size), one tensor per entry of `shapes`.
         """
@@ -61,7 +62,17 @@ class EnsembleModule(nn.Module):
                     for model, fold_features in zip(models, features, strict=True)
                 ]
                 logits[f"{name}-{head}"] = torch.cat(fold_logits)
-        return self._fuse_logits(logits)
+        ensemble = self.classifier.ensemble
+        probabilities = self._fuse_logits(logits)
+        outputs = {"probabilities": probabilities}
+        if ensemble.unit:
+            means = {name: values.mean(1, keepdim=True) for name, values in logits.items()}
+            probabilities = outputs["unit_probabilities"] = self._fuse_logits(means)
+        if threshold := get_threshold(ensemble, ensemble.classes):
+            is_positive = torch.arange(len(ensemble.classes)) == threshold.class_index
+            positive_scores = torch.where(probabilities >= threshold.probability, 2.0, -1.0)
+            outputs["prediction"] = torch.where(is_positive, positive_scores, probabilities).argmax(1)
+        return outputs
 
     def _colorize_stacks(self, colorization: str, stacks: Tensor) -> Tensor:
         if self.encoding.bits > 8:

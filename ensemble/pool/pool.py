@@ -27,6 +27,7 @@ class Pool:
     # Like `logits`, but from heads fitted on all samples outside a row's group, where a member has them.
     refit_logits: Floats | None = None
     columns: Columns = field(default_factory=dict)  # The other columns of a run's sheet.
+    unit_indices: Ints | None = None  # If the rows are merged units, the row of each original sample.
 
     def use_refit_logits(self) -> Pool:
         """Return the pool for scoring, with the logits that are closest to those of the final predictor.

@@ -17,9 +17,11 @@ from ensemble.report.canvas import (
     create_axes,
     render_as_svg,
 )
+from ensemble.scoring.roc import Curve
 from ensemble.uncertainty.reliability import Deferral, Reliability
 
 _MIN_SCORE_SPAN = 0.02  # On a narrower score axis, noise would look like a trend.
+_CURVE_COLORS = ACCENT_COLOR, "#b4530a", "#2b8a5e", "#8a4fb0"
 
 
 class FactorLevel(NamedTuple):
@@ -125,6 +127,38 @@ def plot_deferral(curve: Deferral) -> Axes:
     axes = create_axes("Samples deferred to review, least confident first", "Accuracy on the rest")
     axes.plot(curve.deferred_fraction, curve.accuracy, color=ACCENT_COLOR, clip_on=False, zorder=3)
     axes.set(xlim=(0, 1), ylim=(max(min(curve.accuracy.min() - 0.005, 0.95), 0), 1))
+    return _format_as_percent(axes)
+
+
+@render_as_svg
+def plot_class_curves(curves: list[tuple[str, Curve]], point: Curve | None, *, is_roc: bool) -> Axes:
+    """Plot ROC or precision-recall curves, of which the first are named, and mark the operating `point`."""
+    labels = ("1 − specificity", "Sensitivity") if is_roc else ("Sensitivity (recall)", "Precision")
+    axes = create_axes(*labels, height=3.8, top=0.5 if curves[2:] else 0.3)
+    for index, (_, curve) in enumerate(curves):
+        # The rates change only at the bins of positive samples, which are the odd ones.
+        x, y = (
+            (np.r_[0, curve.false_positive_rate], np.r_[0, curve.recall])
+            if is_roc
+            else (np.r_[0, curve.recall[1::2]], np.r_[curve.precision[1], curve.precision[1::2]])
+        )
+        is_named = index < len(_CURVE_COLORS)
+        axes.plot(
+            x,
+            y,
+            color=_CURVE_COLORS[index] if is_named else "#b9c0ca",
+            linewidth=1.5 if is_named else 0.6,
+            drawstyle="default" if is_roc else "steps-pre",
+            zorder=3 if is_named else 2,
+        )
+    names = [name for name, _ in curves[: len(_CURVE_COLORS)]]
+    axes.legend(axes.lines[: len(names)], names, loc=(0, 1.01), ncols=2, handlelength=1, labelspacing=0.2)
+    if is_roc:
+        axes.plot([0, 1], [0, 1], "--", color=MUTED_COLOR, linewidth=0.8)
+    if point:
+        position = (point.false_positive_rate, point.recall) if is_roc else (point.recall, point.precision)
+        axes.plot(*position, "o", color=TEXT_COLOR, markersize=8, zorder=4, clip_on=False)
+    axes.set(xlim=(-0.01, 1.01), ylim=(-0.01, 1.01))
     return _format_as_percent(axes)
 
 

@@ -1,14 +1,16 @@
 """The console summary of a selection: the estimate, its baselines and its caveats."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ensemble.arrays import Ints
 from ensemble.artifacts.run_record import RunRecord
-from ensemble.artifacts.schema import Ensemble, Estimate, Student, TestScore
-from ensemble.config import MetricName
+from ensemble.artifacts.schema import Ensemble, Estimate, Fusion, Rates, Student, TestScore
+from ensemble.config import order_classes
 from ensemble.pool.pool import Pool
+from ensemble.pool.units import merge_units
 from ensemble.report.findings import Finding
 from ensemble.scoring.metrics import METRICS
 from ensemble.selection.splits import iter_splits
@@ -16,26 +18,23 @@ from tasks.grouping.record import Grouping
 from tasks.runtime.messages import result_logger
 from tasks.runtime.text import format_count, format_list
 
-_MAX_LISTED_MEMBERS = 25
+_MAX_LISTED_MEMBERS = 5
 
 
 def print_summary(
     ensemble: Ensemble, pool: Pool, record: RunRecord | None = None, findings: Sequence[Finding] = ()
 ) -> None:
-    metric = METRICS[ensemble.metric].title
-    lines = [shortfall] if (shortfall := format_test_shortfall(ensemble)) else []
-    lines += [
-        f"{metric}, cross-validated: {format_estimate(ensemble.estimate)}",
-        *(warning for finding in findings for warning in finding.warnings),
-        *iter_caveats(ensemble, pool, record),
-    ]
+    """Print the scores, then what undermines them, and after an empty line the details."""
+    pool = merge_units(pool, ensemble.unit)
+    lines = [f"{METRICS[ensemble.metric].title}, cross-validated: {format_estimate(ensemble.estimate)}"]
+    if ensemble.test:
+        lines.append(format_test_score(ensemble, ensemble.test))
+    lines += list_class_results(ensemble) + list_warnings(ensemble, pool, record, findings)
+    lines += ["", *iter_notes(ensemble, pool, record)]
     if len(ensemble.fold_scores) > 1:
         lines.append(f"By fold: {format_list((f'{score:.3f}' for score in ensemble.fold_scores), 10)}")
-    if ensemble.test:
-        lines.append(format_test_score(ensemble.metric, ensemble.test))
-    lines += list_test_caveats(ensemble)
     limit_note = f" but without the limit of {ensemble.max_ms:g} ms" if ensemble.max_ms else ""
-    lines += ["", f"Baselines, estimated in the same way{limit_note}:"]
+    lines += [f"Baselines, estimated in the same way{limit_note}:"]
     lines += [f"  {name:<12} {format_estimate(estimate)}" for name, estimate in ensemble.baselines.items()]
     if ensemble.probe:
         lines.append(f"  {'linear_probe':<12} {format_estimate(ensemble.probe)}")
@@ -53,12 +52,48 @@ def print_summary(
     )
     if ensemble.ms and pool.timing:
         lines.append(f"They take {ensemble.ms:g} ms a sample on {pool.timing.device}.")
-    lines += [sentence for finding in findings for sentence in finding.advice]
+    if advice := [sentence for finding in findings for sentence in finding.advice]:
+        lines += ["", *advice]
     result_logger.info("\n".join(lines))
 
 
-def format_test_score(metric: MetricName, test: TestScore) -> str:
-    return f"{METRICS[metric].title} on {test.samples:,} test samples: {format_score_with_accuracy(test)}"
+def format_test_score(ensemble: Fusion, test: TestScore) -> str:
+    count_text = format_count(test.samples, f"test {ensemble.row_noun}")
+    return f"{METRICS[ensemble.metric].title} on {count_text}: {format_score_with_accuracy(test)}"
+
+
+def list_class_results(ensemble: Ensemble) -> list[str]:
+    """Return the lines on the positive class: its threshold, and its rates out of fold and on test data."""
+    lines = [] if ensemble.threshold is None else [format_threshold(ensemble)]
+    if ensemble.rates:
+        lines.append(_format_rates(ensemble.rates, f"for {ensemble.positive}, cross-validated"))
+    if ensemble.test:
+        lines += list_class_scores(ensemble, ensemble.test, "on the test data")
+    return lines
+
+
+def format_threshold(ensemble: Fusion) -> str:
+    """Return a sentence on the threshold, with enough digits to tell it from 0 and 1."""
+    assert ensemble.threshold is not None
+    digits = 2 - math.floor(math.log10(max(min(ensemble.threshold, 1 - ensemble.threshold), 1e-12)))
+    targets = ensemble.model_dump(include={"sensitivity", "specificity"}, exclude_none=True)
+    target_text = "".join(f" for a {name} of {rate:g}" for name, rate in targets.items())
+    threshold_text = f"{ensemble.threshold:.{digits}f}"
+    return f"Threshold{target_text}: {ensemble.positive} is predicted from a probability of {threshold_text}"
+
+
+def list_class_scores(ensemble: Fusion, test: TestScore, scope: str) -> list[str]:
+    """Return the rates of the positive class, and its AUC unless that is the metric."""
+    lines = [_format_rates(test.rates, scope)] if test.rates else []
+    if test.auc and (ensemble.metric != "roc_auc" or len(ensemble.classes) > 2):
+        class_text = f" of {ensemble.positive}" if len(ensemble.classes) > 2 else ""
+        lines.append(f"ROC AUC{class_text} {scope}: {format_estimate(test.auc)}")
+    return lines
+
+
+def _format_rates(rates: Rates, scope: str) -> str:
+    texts = (f"{name} {format_estimate(rate) if rate else 'undefined'}" for name, rate in rates)
+    return f"Rates {scope}: {', '.join(texts)}"
 
 
 def format_score_with_accuracy(test: TestScore) -> str:
@@ -128,38 +163,71 @@ def format_significance(lead: Estimate) -> str:
     return f"The lead over the best single member is {relation} noise: {lead_text}."
 
 
-def iter_caveats(ensemble: Ensemble, pool: Pool, record: RunRecord | None = None) -> Iterator[str]:
-    """Yield the caveats that apply to the estimate, in one or two sentences each."""
+def list_warnings(
+    ensemble: Ensemble, pool: Pool, record: RunRecord | None = None, findings: Sequence[Finding] = ()
+) -> list[str]:
+    """Return everything that undermines the scores. The rows of `pool` are those that were scored."""
+    return [
+        *filter(None, [format_test_shortfall(ensemble)]),
+        *(warning for finding in findings for warning in finding.warnings),
+        *_iter_estimate_warnings(ensemble, pool, record),
+        *_iter_threshold_warnings(ensemble, pool),
+        *list_test_caveats(ensemble),
+    ]
+
+
+def iter_notes(ensemble: Ensemble, pool: Pool, record: RunRecord | None = None) -> Iterator[str]:
+    """Yield sentences on what was scored."""
+    count_text = format_count(len(pool.samples), ensemble.row_noun)
+    if pool.unit_indices is not None:
+        yield f"The {len(pool.unit_indices):,} samples are pooled into {count_text} by '{ensemble.unit}'."
+    if pool.groups is None:
+        yield f"There are no groups, so the {count_text} were taken as independent."
+    elif (group_count := len(np.unique(pool.groups))) > 1:
+        yield f"Scored on {count_text} in {group_count:,} groups, which were kept whole."
+        grouping = record.grouping if record else None
+        if grouping and grouping != Grouping(source="declared") and grouping.describe():
+            yield f"The groups come from {grouping.describe()}."
+    if updates := record.updates if record else ():
+        update_text = format_count(len(updates), "update")
+        yield f"The run has had {update_text}. Samples in the last: {updates[-1].describe()}."
+    if ensemble.steered:
+        yield f"The estimate excludes {ensemble.steered:,} members that the search chose using the labels."
+    if ensemble.unscored:
+        yield f"Excluded from averages over classes: {', '.join(ensemble.unscored)}."
+    if ensemble.metric == "kappa":
+        yield f"The classes' order is {format_list(order_classes(ensemble.classes, ensemble.order), 20)}."
+
+
+def _iter_threshold_warnings(ensemble: Ensemble, pool: Pool) -> Iterator[str]:
+    for name, is_positive in ("sensitivity", True), ("specificity", False):
+        if not (ensemble.positive and (target := getattr(ensemble, name))):
+            continue
+        count = int(np.sum((pool.labels == pool.classes.index(ensemble.positive)) == is_positive))
+        if count / (count + 1) < target:
+            noun = f"{'positive' if is_positive else 'negative'} {ensemble.row_noun}"
+            yield (
+                f"The threshold comes from only {format_count(count, noun)}, so expect a {name} of about "
+                f"{count / (count + 1):.3f}, and not {target:g}."
+            )
+        rate = getattr(ensemble.test.rates, name) if ensemble.test and ensemble.test.rates else None
+        if rate and rate.high < target:
+            yield f"The interval of the {name} on the test data lies below the target of {target:g}."
+
+
+def _iter_estimate_warnings(ensemble: Ensemble, pool: Pool, record: RunRecord | None) -> Iterator[str]:
     chance_score = compute_chance_score(ensemble, pool)
     sign = METRICS[ensemble.metric].sign
     if min(sign * ensemble.estimate.low, sign * ensemble.estimate.high) <= sign * chance_score:
         yield f"This is not shown to be better than guessing, which scores {chance_score:.3f}."
-    if pool.groups is None:
-        yield f"There are no groups, so the {len(pool.samples):,} samples were taken as independent."
-    elif (group_count := len(np.unique(pool.groups))) > 1:
-        yield f"Scored on {len(pool.samples):,} samples in {group_count:,} groups, which were kept whole."
-        if (
-            record
-            and record.grouping
-            and record.grouping != Grouping(source="declared")
-            and record.grouping.describe()
-        ):
-            yield f"The groups come from {record.grouping.describe()}."
-    else:
+    if pool.groups is not None and len(np.unique(pool.groups)) == 1:
         yield "All scored samples come from one group, so the interval says nothing about other groups."
-    if updates := record.updates if record else ():
-        count_text = format_count(len(updates), "update")
-        yield f"The run has had {count_text}. Samples in the last: {updates[-1].describe()}."
-    if relabelled_count := sum(update.relabelled for update in updates):
+    if relabelled_count := sum(update.relabelled for update in (record.updates if record else ())):
         yield (
             f"Updates have changed {format_count(relabelled_count, 'label')}. Relabelling from the model's "
             "own list of errors raises later scores, even where the model was wrong. Confirm them on test "
             "data that was labelled independently."
         )
-    if ensemble.steered:
-        yield f"The estimate excludes {ensemble.steered:,} members that the search chose using the labels."
-    if ensemble.unscored:
-        yield f"Excluded from averages over classes: {', '.join(ensemble.unscored)}."
     if pool.folds is None:
         yield (
             "The pool has no fold column, so a leak cannot be ruled out: if its members were "

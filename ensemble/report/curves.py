@@ -7,11 +7,10 @@ import numpy as np
 
 from ensemble.arrays import Floats, Ints, slice_blocks
 from ensemble.artifacts.schema import Ensemble, Member
-from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.calibration import fit_calibration, fit_temperatures
 from ensemble.scoring.fusion import apply_calibration, softmax
-from ensemble.scoring.metrics import METRICS
+from ensemble.scoring.metrics import METRICS, get_metric
 from ensemble.selection.evaluation import predict_rows
 from ensemble.selection.selector import select_members
 
@@ -42,7 +41,9 @@ def score_members(pool: Pool, ensemble: Ensemble) -> Floats:
         return softmax(logits / fit_temperatures(logits, pool.labels)[:, None, None])
 
     blocks = map(scale_block, slice_blocks(len(pool.members), pool.logits[0].size))
-    return METRICS[ensemble.metric].score_many(blocks, pool.labels, pool.get_scored_mask(ensemble.unscored))
+    return get_metric(ensemble, pool.classes).score_many(
+        blocks, pool.labels, pool.get_scored_mask(ensemble.unscored)
+    )
 
 
 def compute_size_curve(pool: Pool, ensemble: Ensemble) -> tuple[Ints, Floats]:
@@ -67,12 +68,7 @@ def compute_time_curve(pool: Pool, ensemble: Ensemble, seconds: Floats) -> tuple
     times = np.unique(seconds)
     point_count = _MAX_TIME_POINTS * _MAX_LOGITS // pool.logits.size  # Each point runs a selection.
     times = times[_get_geometric_steps(len(times), min(max(point_count, 3), _MAX_TIME_POINTS)) - 1]
-    selection = Selection(
-        method=ensemble.method,
-        metric=ensemble.metric,
-        unscored=ensemble.unscored,
-        max_members=len(ensemble.members),
-    )
+    selection = ensemble.selection.model_copy(update={"max_ms": None, "max_members": len(ensemble.members)})
     earlier_selections = [
         select_members(pool.take_subset(np.flatnonzero(seconds <= time)), selection) for time in times[:-1]
     ]
@@ -97,4 +93,6 @@ def _score_fused(pool: Pool, ensemble: Ensemble, fused: Iterable[Floats]) -> Flo
     if METRICS[ensemble.metric].uses_probabilities:
         fused = (apply_calibration(scores, fit_calibration(scores, pool.labels)) for scores in fused)
     blocks = (np.ascontiguousarray(scores.T)[None] for scores in fused)
-    return METRICS[ensemble.metric].score_many(blocks, pool.labels, pool.get_scored_mask(ensemble.unscored))
+    return get_metric(ensemble, pool.classes).score_many(
+        blocks, pool.labels, pool.get_scored_mask(ensemble.unscored)
+    )

@@ -1,5 +1,6 @@
 """Likely label errors: samples whose confident prediction differs from their label."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -44,3 +45,12 @@ def find_label_errors(pool: Pool, probabilities: Floats) -> list[LabelError]:
         )
         for row in rows[((predicted != pool.labels) & (confidence >= MIN_CONFIDENCE))[rows]]
     ]
+
+
+def name_samples(
+    unit_errors: list[LabelError], sample_errors: list[LabelError], units: Mapping[str, str]
+) -> list[LabelError]:
+    """Return `unit_errors`, each under its sample that is first in `sample_errors`, which has a thumbnail."""
+    samples = {unit: sample for sample, unit in units.items()}
+    samples |= {units[error.sample]: error.sample for error in reversed(sample_errors)}
+    return [error._replace(sample=samples[error.sample]) for error in unit_errors]

@@ -6,7 +6,6 @@ from ensemble.artifacts.paths import REPRODUCTION_FILE
 from ensemble.artifacts.reproduction import Reproduction, compute_run_fingerprint
 from ensemble.artifacts.run_record import RunRecord
 from ensemble.artifacts.schema import Ensemble
-from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.report.member_methods import read_selected_candidates
 from tasks.io.atomic import write_atomic
@@ -30,7 +29,7 @@ def write_reproduction(directory: Path, pool: Pool, ensemble: Ensemble, record: 
     member_names = {name for candidate in candidates for name in candidate.members.values()}
     if pool.folds is None or any(member.name not in member_names for member in ensemble.members):
         return
-    selection = Selection(**{name: getattr(ensemble, name) for name in Selection.model_fields})
+    selection = ensemble.selection
     weights_keys = {candidate.weights_key for candidate in candidates}
     reproduction = Reproduction(
         fingerprint=compute_run_fingerprint(record.fingerprint, pool.folds, selection),

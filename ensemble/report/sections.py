@@ -1,6 +1,7 @@
 """The template context of each section of the report."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from ensemble.report import charts
 from ensemble.report.console import (
     compute_chance_score,
     format_significance,
-    format_test_shortfall,
-    iter_caveats,
+    iter_notes,
+    list_class_results,
+    list_warnings,
 )
 from ensemble.report.curves import (
     compute_best_score_curve,
@@ -25,6 +27,7 @@ from ensemble.report.curves import (
     score_members,
     subsample_pool,
 )
+from ensemble.report.findings import Finding
 from ensemble.report.label_errors import GALLERY_SIZE, MIN_CONFIDENCE, LabelError
 from ensemble.report.matrices import (
     MAX_CLASSES,
@@ -32,10 +35,13 @@ from ensemble.report.matrices import (
     build_diversity_matrix,
     truncate_label,
 )
-from ensemble.report.pictures import Thumbnail
-from ensemble.scoring.confusion import compute_class_rates
+from ensemble.report.results import Results
+from ensemble.report.thumbnails import Thumbnail
+from ensemble.scoring.class_scores import score_class
+from ensemble.scoring.confusion import compute_class_rates, compute_confusion_matrix
 from ensemble.scoring.diversity import compute_q_matrix
 from ensemble.scoring.metrics import METRICS
+from ensemble.scoring.roc import Curve
 from ensemble.uncertainty.reliability import compute_deferral, compute_reliability
 
 type Section = dict[str, Any]
@@ -51,7 +57,9 @@ _MAX_LEVELS = 12
 _THRESHOLDS = np.array([0, 0.6, 0.8, 0.9, 0.95, 0.99])
 
 
-def build_summary_section(pool: Pool, ensemble: Ensemble, record: RunRecord) -> Section:
+def build_summary_section(
+    pool: Pool, ensemble: Ensemble, record: RunRecord, findings: Sequence[Finding]
+) -> Section:
     rows = {_BASELINE_NAMES[name]: estimate for name, estimate in ensemble.baselines.items()}
     if ensemble.probe:
         rows["Linear probe"] = ensemble.probe
@@ -61,9 +69,10 @@ def build_summary_section(pool: Pool, ensemble: Ensemble, record: RunRecord) -> 
             METRICS[ensemble.metric].title, {"This ensemble": ensemble.estimate} | rows
         ),
         "significance": format_significance(ensemble.lead) if ensemble.lead and has_comparison else None,
-        "shortfall": format_test_shortfall(ensemble),
+        "class_results": list_class_results(ensemble),
+        "warnings": list_warnings(ensemble, pool, record, findings),
         "chance": compute_chance_score(ensemble, pool),
-        "notes": list(iter_caveats(ensemble, pool, record)),
+        "notes": list(iter_notes(ensemble, pool, record)),
     }
 
 
@@ -126,9 +135,36 @@ def build_classes_section(counts: Ints, classes: tuple[str, ...]) -> Section:
     return {"matrix": build_confusion_matrix(counts, classes), "rows": rows}
 
 
-def build_confidence_section(pool: Pool, probabilities: Floats) -> Section:
-    confidence = probabilities.max(axis=1)
-    is_correct = probabilities.argmax(axis=1) == pool.labels
+def build_curves_section(results: Results, positive: str | None) -> Section:
+    """Return each class's areas, and the curves of `positive` or else of the classes, lowest AUC first."""
+    rows = [
+        (name, scores)
+        for index, name in enumerate(results.classes)
+        if (scores := score_class(results.probabilities[:, index], results.labels == index, results.groups))
+    ]
+    rows.sort(key=lambda row: (row[0] != positive, round(row[1].auc.score, 9)))
+    point = None
+    plotted = rows[:MAX_CLASSES]
+    if rows and rows[0][0] == positive:
+        plotted = rows[:1]
+        index = results.classes.index(positive)
+        rates = compute_class_rates(
+            compute_confusion_matrix(results.predicted, results.labels, len(results.classes))
+        )
+        point = Curve(1 - rates.specificity[index], rates.recall[index], rates.precision[index])
+    curves = [(truncate_label(name, 20), scores.curve) for name, scores in plotted]
+    return {
+        "rows": rows,
+        "plotted_count": len(plotted),
+        "has_point": bool(point),
+        "roc": curves and charts.plot_class_curves(curves, point, is_roc=True),
+        "precision_recall": curves and charts.plot_class_curves(curves, point, is_roc=False),
+    }
+
+
+def build_confidence_section(results: Results) -> Section:
+    confidence = results.probabilities[np.arange(len(results.labels)), results.predicted]
+    is_correct = results.predicted == results.labels
     bins = compute_reliability(confidence, is_correct)
     return {
         "calibration": charts.plot_calibration(bins),

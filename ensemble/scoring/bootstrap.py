@@ -10,6 +10,7 @@ from ensemble.arrays import Floats, Ints, Mask
 from ensemble.artifacts.schema import Estimate
 from ensemble.config import MetricName
 from ensemble.scoring.metrics import METRICS, CountMetric, Metric
+from ensemble.scoring.thresholds import Threshold
 from ensemble.scoring.votes import ClassCounts, count_predictions
 
 _BATCH_COUNT = 20
@@ -129,12 +130,17 @@ def _compute_rate_bound(successes: Floats, trials: Floats) -> Floats:
 
 
 def score_with_interval(
-    name: MetricName, probabilities: Floats, labels: Ints, units: Ints, scored: Mask
+    metric: Metric | MetricName,
+    probabilities: Floats,
+    labels: Ints,
+    units: Ints,
+    scored: Mask,
+    threshold: Threshold | None = None,
 ) -> Estimate:
     """Return the score of fixed predictions, with its interval. Samples with equal `units` are related."""
-    metric = METRICS[name]
+    metric = METRICS[metric] if isinstance(metric, str) else metric
     units = get_resampling_units(units)
-    outcomes = metric.extract_outcomes(probabilities, labels)
+    outcomes = metric.extract_outcomes(probabilities, labels, threshold)
     [draws] = bootstrap_scores(metric, outcomes[None], labels, units, scored)
     estimate = compute_interval(metric.score_outcomes(outcomes, labels, scored), draws, units)
     return clip_interval(metric, cover_class_recalls(metric, estimate, outcomes, labels, scored), len(labels))

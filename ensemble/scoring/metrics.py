@@ -4,15 +4,18 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import override
 
 import numpy as np
 
 from ensemble.arrays import Floats, Ints, Mask
-from ensemble.config import MetricName
-from ensemble.scoring.votes import ClassCounts, count_predictions, count_votes
+from ensemble.artifacts.schema import Fusion
+from ensemble.config import MetricName, Selection, order_classes
+from ensemble.scoring.roc import assign_cells, compute_curve
+from ensemble.scoring.thresholds import Threshold, predict_classes
+from ensemble.scoring.votes import ClassCounts, count_predictions, count_votes, sum_by_bin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +49,9 @@ class Metric(ABC):
         return float(self.score_reweighted(outcomes, labels, np.ones((1, len(labels))), scored)[0])
 
     @abstractmethod
-    def extract_outcomes(self, probabilities: Floats, labels: Ints) -> Floats:
+    def extract_outcomes(
+        self, probabilities: Floats, labels: Ints, threshold: Threshold | None = None
+    ) -> Floats:
         """Return the part (samples, ...) of probabilities: (samples, classes) that the score depends on."""
 
     @abstractmethod
@@ -63,11 +68,8 @@ class Metric(ABC):
         """
 
 
-@dataclass(frozen=True, kw_only=True)
-class CountMetric(Metric):
-    """A metric of the counts by class. An outcome is the index of the predicted class."""
-
-    score_counts: Callable[[ClassCounts, Mask | None], Floats]  # Returns (sets,).
+class _ClassMetric(Metric, ABC):
+    """A metric of the predicted classes. An outcome is the index of the predicted class."""
 
     @property
     @override
@@ -75,9 +77,17 @@ class CountMetric(Metric):
         return False
 
     @override
-    def extract_outcomes(self, probabilities: Floats, labels: Ints) -> Floats:
-        indices: Floats = probabilities.argmax(axis=1).astype(float)
-        return indices
+    def extract_outcomes(
+        self, probabilities: Floats, labels: Ints, threshold: Threshold | None = None
+    ) -> Floats:
+        return predict_classes(probabilities, threshold).astype(float)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountMetric(_ClassMetric):
+    """A metric of the counts by class."""
+
+    score_counts: Callable[[ClassCounts, Mask | None], Floats]  # Returns (sets,).
 
     @override
     def score_reweighted(
@@ -92,11 +102,60 @@ class CountMetric(Metric):
         return self.score_counts(count_votes(blocks, labels), scored)
 
 
+@dataclass(frozen=True, kw_only=True)
+class QuadraticKappa(_ClassMetric):
+    """Cohen's kappa with quadratic weights: 1 − the mean squared error of the rank ÷ that of chance."""
+
+    ranks: tuple[int, ...] = ()  # Of each class. The default is its index.
+
+    @override
+    def score_reweighted(
+        self, outcomes: Floats, labels: Ints, weights: Floats, scored: Mask | None = None
+    ) -> Floats:
+        predicted = self._get_ranks(outcomes.astype(np.intp))
+        return _compute_kappa(predicted, predicted**2, self._get_ranks(labels), weights)
+
+    @override
+    def score_many(
+        self, blocks: Iterable[Floats], labels: Ints, scored: Mask | None = None, power: int | None = None
+    ) -> Floats:
+        """With `power`, each vote is split in proportion to the probabilities raised to it."""
+        scores = []
+        for block in blocks:
+            if power:
+                ranks = self._get_ranks(np.arange(block.shape[1]))
+                votes = np.power(block, power, dtype=float)
+                predicted, squares = (values @ votes / votes.sum(axis=1) for values in (ranks, ranks**2))
+            else:
+                predicted = self._get_ranks(block.argmax(axis=1))
+                squares = predicted**2
+            scores.append(_compute_kappa(predicted, squares, self._get_ranks(labels), np.ones(len(labels))))
+        return np.concatenate(scores)
+
+    def _get_ranks(self, indices: Ints) -> Floats:
+        return np.array(self.ranks, float)[indices] if self.ranks else indices.astype(float)
+
+
+def _compute_kappa(predicted: Floats, squares: Floats, ranks: Floats, weights: Floats) -> Floats:
+    """Return kappa from the predicted rank, its square, the label's rank and the weight: (..., samples)."""
+
+    def average(values: Floats) -> Floats:
+        mean: Floats = np.vecdot(weights, values) / weights.sum(axis=-1)
+        return mean
+
+    product = average(predicted) * average(ranks)
+    return _divide_or_zero(
+        2 * (average(predicted * ranks) - product), average(squares + ranks**2) - 2 * product
+    )
+
+
 class LogLoss(Metric):
     """The mean negative log probability of the label. An outcome is that probability."""
 
     @override
-    def extract_outcomes(self, probabilities: Floats, labels: Ints) -> Floats:
+    def extract_outcomes(
+        self, probabilities: Floats, labels: Ints, threshold: Threshold | None = None
+    ) -> Floats:
         return probabilities[np.arange(len(labels)), labels]
 
     @override
@@ -116,49 +175,47 @@ class RocAuc(Metric):
     """The macro average of each class's ROC AUC against the rest. An outcome is all probabilities."""
 
     @override
-    def extract_outcomes(self, probabilities: Floats, labels: Ints) -> Floats:
+    def extract_outcomes(
+        self, probabilities: Floats, labels: Ints, threshold: Threshold | None = None
+    ) -> Floats:
         return probabilities
 
     @override
     def score_reweighted(
         self, outcomes: Floats, labels: Ints, weights: Floats, scored: Mask | None = None
     ) -> Floats:
-        return _compute_auc(outcomes.T, labels, weights, scored)
+        areas = []
+        for index, scores in enumerate(outcomes.T):
+            is_positive = labels == index
+            if (scored is None or scored[index]) and is_positive.any() and not is_positive.all():
+                cells, cell_count = assign_cells(scores, is_positive)
+                order = cells.argsort()
+                cell_weights = sum_by_bin(weights.take(order, axis=1), cells[order], cell_count)
+                areas.append(compute_curve(cell_weights).auc)
+        return np.mean(areas, axis=0) if areas else np.zeros(len(weights))
 
     @override
     def score_many(self, blocks: Iterable[Floats], labels: Ints, scored: Mask | None = None) -> Floats:
-        return np.concatenate([_compute_auc(block, labels, None, scored) for block in blocks])
+        """Return the scores from rank sums, which need one sort for all sets and classes of a block."""
+        scores = []
+        for block in blocks:
+            is_positive = labels == np.arange(block.shape[1])[:, None]
+            support = is_positive.sum(axis=1, dtype=float)
+            pair_counts = support * (len(labels) - support)
+            # Positive floats sort as their bit patterns do. Shifting out the sign bit frees one for a flag.
+            bits: Ints = block.view(f"u{block.itemsize}") << 1
+            # A tie is in both counts, so it is half a concordant pair.
+            margins = _count_ordered_pairs(bits | is_positive) - _count_ordered_pairs(bits | ~is_positive)
+            scores.append(_compute_macro_average((pair_counts + margins) / 2, pair_counts[None], scored))
+        return np.concatenate(scores)
 
 
-def _compute_auc(probabilities: Floats, labels: Ints, weights: Floats | None, scored: Mask | None) -> Floats:
-    """Return the AUC of each set of (sets, classes, samples), or of (classes, samples) for each weighting."""
-    is_positive = labels == np.arange(probabilities.shape[-2])[:, None]
-    # Positive floats sort as their bit patterns do. Shifting out the sign bit frees one bit for a flag.
-    bits: Ints = probabilities.view(f"u{probabilities.itemsize}") << 1
-    sample_weights = np.ones((1, len(labels))) if weights is None else weights
-    support = count_predictions(labels, labels, sample_weights, len(is_positive)).support
-    pair_weights = support * (support.sum(axis=1, keepdims=True) - support)
-    # A tie is in both sums, so it counts as half a concordant pair.
-    concordant = _sum_ordered_pairs(bits | is_positive, weights)
-    discordant = _sum_ordered_pairs(bits | ~is_positive, weights)
-    return _compute_macro_average((pair_weights + concordant - discordant) / 2, pair_weights, scored)
-
-
-def _sum_ordered_pairs(keys: Ints, weights: Floats | None) -> Floats:
-    """Return the weight: (sets or draws, classes) of the pairs in which an odd key exceeds an even one."""
-    if weights is None:
-        odd_counts = (keys[0] & 1).sum(axis=1, dtype=float)
-        rank_sums = (np.sort(keys) & 1) @ np.arange(keys.shape[-1], dtype=float)
-        pair_counts: Floats = rank_sums - odd_counts * (odd_counts - 1) / 2
-        return pair_counts
-    sums = np.empty((len(weights), len(keys)))
-    for index, class_keys in enumerate(keys):
-        order = class_keys.argsort()
-        is_odd = (class_keys[order] & 1) == 1
-        even_weights = np.cumulative_sum(weights.take(order[~is_odd], axis=1), axis=1, include_initial=True)
-        weights_below = even_weights.take((~is_odd).cumsum()[is_odd], axis=1)
-        sums[:, index] = np.vecdot(weights_below, weights.take(order[is_odd], axis=1))
-    return sums
+def _count_ordered_pairs(keys: Ints) -> Floats:
+    """Return the number: (sets, classes) of the pairs in which an odd key exceeds an even one."""
+    odd_counts = (keys[0] & 1).sum(axis=1, dtype=float)
+    rank_sums = (np.sort(keys) & 1) @ np.arange(keys.shape[-1], dtype=float)
+    pair_counts: Floats = rank_sums - odd_counts * (odd_counts - 1) / 2
+    return pair_counts
 
 
 def _compute_f1(counts: ClassCounts, scored: Mask | None) -> Floats:
@@ -227,7 +284,21 @@ METRICS: dict[MetricName, Metric] = {
         weights_samples_equally=True,
     ),
     "roc_auc": RocAuc(title="ROC AUC", compute_chance=lambda *_: 0.5),
+    "kappa": QuadraticKappa(
+        title="Quadratic weighted kappa",
+        compute_chance=lambda *_: 0,
+        minimum=-1,
+        weights_samples_equally=True,
+    ),
 }
+
+
+def get_metric(source: Selection | Fusion, classes: Sequence[str]) -> Metric:
+    """Return the metric of `source`, for labels that are indices into `classes`."""
+    metric = METRICS[source.metric]
+    if isinstance(metric, QuadraticKappa):
+        return replace(metric, ranks=tuple(map(order_classes(classes, source.order).index, classes)))
+    return metric
 
 
 def compute_score(name: MetricName, probabilities: Floats, labels: Ints, scored: Mask | None = None) -> float:

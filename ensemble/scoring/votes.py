@@ -23,10 +23,10 @@ class ClassCounts(NamedTuple):
 def count_predictions(predicted: Ints, labels: Ints, weights: Floats, class_count: int) -> ClassCounts:
     """Return the counts of predicted classes: (samples,) for each row of weights: (sets, samples)."""
     # Each predicted class has two bins: false positives and true positives.
-    sums = _sum_by_bin(weights, 2 * predicted + (predicted == labels), 2 * class_count)
+    sums = sum_by_bin(weights, 2 * predicted + (predicted == labels), 2 * class_count)
     true_positives = sums[:, 1::2]
     return ClassCounts(
-        true_positives, true_positives + sums[:, ::2], _sum_by_bin(weights, labels, class_count)
+        true_positives, true_positives + sums[:, ::2], sum_by_bin(weights, labels, class_count)
     )
 
 
@@ -45,7 +45,7 @@ def count_votes(blocks: Iterable[Floats], labels: Ints, power: int | None = None
     predicted = np.concatenate(totals, dtype=float)
     class_count = predicted.shape[1]
     support = np.bincount(labels, minlength=class_count)[None].astype(float)
-    return ClassCounts(_sum_by_bin(np.concatenate(label_votes), labels, class_count), predicted, support)
+    return ClassCounts(sum_by_bin(np.concatenate(label_votes), labels, class_count), predicted, support)
 
 
 def count_top_class(block: Floats, labels: Ints) -> tuple[Mask, Ints]:
@@ -90,7 +90,7 @@ def _take_labels[T: np.generic](votes: NDArray[T], labels: Ints) -> NDArray[T]:
     return votes.reshape(len(votes), -1).take(labels * np.intp(len(labels)) + samples, axis=1)
 
 
-def _sum_by_bin(values: Floats | Mask, bins: Ints, bin_count: int) -> Floats:
+def sum_by_bin(values: Floats | Mask, bins: Ints, bin_count: int) -> Floats:
     """Return the sums: (sets, bin_count) of values: (sets, samples), grouped by bins: (samples,)."""
     if (bins[1:] < bins[:-1]).any():
         return np.array([np.bincount(bins, row, bin_count) for row in values], float)

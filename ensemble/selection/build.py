@@ -9,11 +9,12 @@ from ensemble.artifacts.reproduction import Reproduction
 from ensemble.artifacts.schema import Ensemble, Validation
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
+from ensemble.pool.units import merge_units
 from ensemble.scoring.confusion import pack_confusion
 from ensemble.scoring.diversity import compute_mean_q
-from ensemble.scoring.metrics import METRICS
+from ensemble.scoring.metrics import METRICS, get_metric
 from ensemble.selection.cross_validation import cross_validate_selection
-from ensemble.selection.evaluation import fit_fused_calibration, predict_outcomes
+from ensemble.selection.evaluation import Predictor, fit_fused_calibration, fit_threshold, predict_outcomes
 from ensemble.selection.selector import select_members
 from ensemble.uncertainty.conformal import summarize_label_probabilities
 from tasks.runtime.errors import InputError
@@ -29,7 +30,10 @@ def build_ensemble(
     The members and the calibration of `pinned` replace those selected.
     """
     source_classes = pool.classes
-    pool = pool.sort_classes()
+    selection.check_classes(source_classes)
+    pool = merge_units(pool.sort_classes(), selection.unit)
+    if selection.positive and len(np.unique(pool.labels == pool.classes.index(selection.positive))) < 2:
+        raise InputError(f"--positive {selection.positive!r} needs samples of that class and of others.")
     # Cross-validate first, so that the error for a too small `max_ms` suggests a value that the non-adaptive
     # members can meet.
     non_adaptive_pool = exclude_steered(pool, steered)
@@ -41,28 +45,27 @@ def build_ensemble(
     if pinned:
         members = list(pinned.members)
         calibration = pinned.calibration
-    metric = METRICS[selection.metric]
+    predictor = fit_threshold(pool, Predictor(members, calibration), rows, selection)
+    metric = get_metric(selection, pool.classes)
     outcomes, predicted, label_probabilities = (
-        predict_outcomes(pool, [(members, calibration)], rows, outcome_metric)[0]
+        predict_outcomes(pool, [predictor], rows, outcome_metric)[0]
         for outcome_metric in (metric, METRICS["accuracy"], METRICS["log_loss"])
     )
     scored = pool.get_scored_mask(selection.unscored)
     return Ensemble(
         classes=source_classes,
-        metric=selection.metric,
-        method=selection.method,
+        **selection.model_dump(),
         members=tuple(members),
         calibration=calibration,
+        threshold=predictor.threshold.probability if predictor.threshold else None,
+        rates=estimates.rates,
         selection_score=metric.score_outcomes(outcomes, pool.labels[rows], scored),
         estimate=estimates.estimate,
         mean_q=compute_mean_q(pool.predict_classes(member.name for member in members) == pool.labels),
         baselines=estimates.baselines,
         lead=estimates.lead,
-        unscored=selection.unscored,
         steered=len(pool.members) - len(non_adaptive_pool.members),
         ms=pool.timing.sum_latency_ms(members) if pool.timing else None,
-        max_ms=selection.max_ms,
-        max_members=selection.max_members,
         probe=estimates.probe,
         fold_scores=estimates.fold_scores,
         validation=Validation(

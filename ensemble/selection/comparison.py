@@ -14,8 +14,9 @@ from ensemble.artifacts.schema import Ensemble, Estimate
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.pool.readers import read_pool
+from ensemble.pool.units import merge_units
 from ensemble.scoring.bootstrap import bootstrap_scores, compute_interval, get_resampling_units
-from ensemble.scoring.metrics import METRICS, Metric
+from ensemble.scoring.metrics import Metric, get_metric
 from ensemble.selection.build import exclude_steered
 from ensemble.selection.cross_validation import cross_validate_selection
 from tasks.data.folds import merge_partitions
@@ -31,6 +32,7 @@ class Comparison(NamedTuple):
     unit_count: int
     relabelled_count: int  # Shared samples that are left out, because their labels differ.
     has_same_groups: bool
+    row_noun: str
 
 
 class _Run(NamedTuple):
@@ -46,6 +48,8 @@ def compare_runs(first_directory: Path, second_directory: Path) -> Comparison:
         "classes": [run.pool.classes for run in runs],
         "metrics": [run.selection.metric for run in runs],
         "unscored classes": [sorted(run.selection.unscored) for run in runs],
+        "class orders": [run.selection.order for run in runs],
+        "units": [run.selection.unit for run in runs],
     }
     for name, values in properties.items():
         if values[0] != values[1]:
@@ -53,6 +57,9 @@ def compare_runs(first_directory: Path, second_directory: Path) -> Comparison:
             raise InputError(f"The runs have different {name}: {values[0]} and {values[1]}.{remedy}")
     shared_digests = sorted(first.rows_by_digest.keys() & second.rows_by_digest.keys())
     rows = np.array([[run.rows_by_digest[digest] for digest in shared_digests] for run in runs], np.intp)
+    if first.selection.unit:
+        rows = np.unique(rows, axis=1)
+    shared_count = rows.shape[1]
     rows = rows[:, first.pool.labels[rows[0]] == second.pool.labels[rows[1]]]
     if rows.shape[1] < 2:
         raise InputError(f"{first_directory} and {second_directory} share no images with the same label.")
@@ -63,7 +70,7 @@ def compare_runs(first_directory: Path, second_directory: Path) -> Comparison:
     ]
     units = merge_partitions(*partitions)
     outcomes = np.array([_predict_held_out(run)[run_rows] for run, run_rows in zip(runs, rows, strict=True)])
-    metric = METRICS[first.selection.metric]
+    metric = get_metric(first.selection, first.pool.classes)
     labels = first.pool.labels[rows[0]]
     scored = first.pool.get_scored_mask(first.selection.unscored)
     first_score, second_score = (metric.score_outcomes(values, labels, scored) for values in outcomes)
@@ -75,8 +82,9 @@ def compare_runs(first_directory: Path, second_directory: Path) -> Comparison:
         compute_interval(second_score - first_score, draws[1] - draws[0], resampling_units),
         sample_count=len(labels),
         unit_count=int(units.max()) + 1,
-        relabelled_count=len(shared_digests) - len(labels),
+        relabelled_count=shared_count - len(labels),
         has_same_groups=all(len(set(partition)) == units.max() + 1 for partition in partitions),
+        row_noun="unit" if first.selection.unit else "sample",
     )
 
 
@@ -88,12 +96,16 @@ def _read_run(directory: Path) -> _Run:
     selection = record.selection
     if (directory / ENSEMBLE_FILE).exists():  # `select` may have changed the run's settings.
         changes = Ensemble.read(directory / ENSEMBLE_FILE).model_dump(
-            include={"method", "metric", "max_ms", "max_members"}, exclude_unset=True
+            include=set(Selection.model_fields), exclude_unset=True
         )
         selection = selection.model_copy(update=changes)
     fingerprints = read_parquet(directory / FINGERPRINT_FILE, ["sample", "pixels"]).to_pydict()
     digests = dict(zip(*fingerprints.values(), strict=True))
-    return _Run(pool, selection, {digests[sample]: row for row, sample in enumerate(pool.samples)})
+    merged = merge_units(pool, selection.unit)
+    rows = range(len(pool.samples)) if merged.unit_indices is None else merged.unit_indices.tolist()
+    return _Run(
+        merged, selection, {digests[sample]: row for sample, row in zip(pool.samples, rows, strict=True)}
+    )
 
 
 def _predict_held_out(run: _Run) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ensemble.arrays import Floats, Ints
 from ensemble.artifacts.member_names import parse_member_name
-from ensemble.artifacts.schema import Estimate, Member
+from ensemble.artifacts.schema import Estimate, Member, Rates
 from ensemble.config import Baseline, Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.bootstrap import (
@@ -19,9 +19,10 @@ from ensemble.scoring.bootstrap import (
     extend_interval,
     get_resampling_units,
 )
-from ensemble.scoring.metrics import METRICS
+from ensemble.scoring.class_scores import estimate_rates
+from ensemble.scoring.metrics import METRICS, get_metric
 from ensemble.selection.constraints import build_constraints
-from ensemble.selection.evaluation import fit_fused_calibration, predict_outcomes
+from ensemble.selection.evaluation import Predictor, fit_fused_calibration, fit_threshold, predict_outcomes
 from ensemble.selection.selector import Selector
 from ensemble.selection.splits import get_unit_indices, iter_splits
 from tasks.runtime.resources import get_core_count
@@ -39,12 +40,17 @@ class Estimates(NamedTuple):
     fold_scores: tuple[float, ...]
     rows: Ints  # Of the pool, in the order of `outcomes`.
     outcomes: Floats  # The held-out `extract_outcomes`, also where the estimate is capped.
+    rates: Rates | None
 
 
 def cross_validate_selection(pool: Pool, selection: Selection) -> Estimates:
-    """Cross-validate the selection and each baseline on the same splits."""
+    """Cross-validate the selection and each baseline on the same splits.
+
+    Each part of a fold is scored by a selection on the other parts of that fold; see `iter_splits`. Heads
+    that are refitted are scored as shipped: fitted on all folds, but without the scored sample's group.
+    """
     pool = pool.sort_classes()
-    metric = METRICS[selection.metric]
+    metric = get_metric(selection, pool.classes)
     scored = pool.get_scored_mask(selection.unscored)
     splits = list(iter_splits(pool))
     rows = np.concatenate([evaluation_indices for _, evaluation_indices in splits])
@@ -52,10 +58,15 @@ def cross_validate_selection(pool: Pool, selection: Selection) -> Estimates:
     units = get_resampling_units(get_unit_indices(pool, rows))
     with ThreadPoolExecutor(min(get_core_count(), _MAX_THREADS)) as executor:
         all_splits = [(pool.get_canonical_order(), rows), *splits]
-        (members, in_sample), *split_results = executor.map(
+        (members, in_sample, _), *split_results = executor.map(
             lambda split: _select_and_predict(pool, selection, *split), all_splits
         )
-    held_out = np.concatenate([outcomes for _, outcomes in split_results], axis=1)
+    held_out = np.concatenate([outcomes for _, outcomes, _ in split_results], axis=1)
+    rates = None
+    if selection.positive is not None:
+        index = pool.classes.index(selection.positive)
+        predicted = np.concatenate([classes for *_, classes in split_results])
+        rates = estimate_rates(predicted == index, labels == index, units)
     uncapped_outcomes = held_out[0].copy()
     scores, in_sample_scores = (
         np.array([metric.score_outcomes(outcomes, labels, scored) for outcomes in method_outcomes])
@@ -99,7 +110,7 @@ def cross_validate_selection(pool: Pool, selection: Selection) -> Estimates:
     fold_scores = [metric.score_outcomes(held_out[0, mask], labels[mask], scored) for mask in fold_masks]
     named_baselines = dict(zip(BASELINES, baselines, strict=True))
     return Estimates(
-        headline, named_baselines, lead, members, probe, tuple(fold_scores), rows, uncapped_outcomes
+        headline, named_baselines, lead, members, probe, tuple(fold_scores), rows, uncapped_outcomes, rates
     )
 
 
@@ -115,8 +126,11 @@ def find_probe(pool: Pool) -> str | None:
 
 def _select_and_predict(
     pool: Pool, selection: Selection, selection_indices: Ints, evaluation_indices: Ints
-) -> tuple[list[Member], Floats]:
-    """Return the selected members, and outcomes (methods, evaluation rows, ...): baselines and probe last."""
+) -> tuple[list[Member], Floats, Floats]:
+    """Return the selected members, the outcomes, and the members' predicted classes if one is positive.
+
+    The outcomes are (methods, evaluation rows, ...), with the baselines and the probe last.
+    """
     if len(selection_indices):
         selector = Selector(pool, selection_indices, selection)
         selections = [
@@ -130,13 +144,23 @@ def _select_and_predict(
         ]
     if probe := find_probe(pool):
         selections.append([Member(name=probe, weight=1, temperature=1)])
-    metric = METRICS[selection.metric]
-    is_calibrated = len(selection_indices) and metric.uses_probabilities
-    ensembles = [
-        (members, fit_fused_calibration(pool, members, selection_indices) if is_calibrated else 1.0)
+    metric = get_metric(selection, pool.classes)
+    has_threshold = selection.sensitivity or selection.specificity
+    is_calibrated = len(selection_indices) and (metric.uses_probabilities or has_threshold)
+    predictors = [
+        Predictor(members, fit_fused_calibration(pool, members, selection_indices) if is_calibrated else 1.0)
         for members in selections
     ]
-    return selections[0], predict_outcomes(pool.use_refit_logits(), ensembles, evaluation_indices, metric)
+    pool = pool.use_refit_logits()
+    if has_threshold:
+        # One fold has too few rows for an extreme quantile, and a single quantile of the other folds can
+        # leak almost nothing. The in-sample split has no other rows, and uses all.
+        rows = np.union1d(np.setdiff1d(np.arange(len(pool.samples)), evaluation_indices), selection_indices)
+        predictors = [fit_threshold(pool, predictor, rows, selection) for predictor in predictors]
+    predicted: Floats = np.empty(0)
+    if selection.positive is not None:
+        [predicted] = predict_outcomes(pool, predictors[:1], evaluation_indices, METRICS["accuracy"])
+    return selections[0], predict_outcomes(pool, predictors, evaluation_indices, metric), predicted
 
 
 def _select_without_labels(pool: Pool, max_ms: float | None) -> list[Member]:

@@ -8,7 +8,7 @@ from typing import override
 import numpy as np
 
 from ensemble.arrays import Floats, Ints, Mask, slice_blocks
-from ensemble.scoring.metrics import CountMetric, LogLoss, Metric
+from ensemble.scoring.metrics import CountMetric, LogLoss, Metric, QuadraticKappa
 from ensemble.scoring.votes import ClassCounts, count_top_class, count_votes
 from ensemble.selection.constraints import SelectionConstraints
 
@@ -41,6 +41,8 @@ class SelectionData:
                     label_probabilities + total[self.labels, np.arange(len(self.labels))]
                 ) / (chosen_count + 1)
             return -self.metric.score_reweighted(label_probabilities, self.labels, np.ones(len(self.labels)))
+        if isinstance(self.metric, QuadraticKappa):
+            return self.metric.score_many(self._add_to_members(total), self.labels, power=power)
         if not isinstance(self.metric, CountMetric):
             return self.metric.score_many(self._add_to_members(total), self.labels, self.scored)
         parts = []

@@ -10,7 +10,7 @@ from ensemble.config import Method, Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.calibration import fit_temperatures
 from ensemble.scoring.fusion import softmax
-from ensemble.scoring.metrics import METRICS
+from ensemble.scoring.metrics import get_metric
 from ensemble.selection.constraints import UNCONSTRAINED, SelectionConstraints, build_constraints
 from ensemble.selection.methods import METHODS
 from ensemble.selection.selection_data import LARGE_CLASS_COUNT, SelectionData
@@ -50,7 +50,10 @@ class Selector:
             for part in row_blocks:
                 logits[..., part] = softmax(logits[..., part] / self._temperatures[block, None, None])
         self._data = SelectionData(
-            probabilities, labels, METRICS[selection.metric], pool.get_scored_mask(selection.unscored)
+            probabilities,
+            labels,
+            get_metric(selection, pool.classes),
+            pool.get_scored_mask(selection.unscored),
         )
 
     def run_method(self, method: Method, constraints: SelectionConstraints = UNCONSTRAINED) -> list[Member]:

@@ -87,7 +87,7 @@ class ReferenceSet:
         return np.concatenate(distances), np.concatenate(neighbor_indices)
 
 
-def score_novelty(references: list[ReferenceSet], embeddings: list[Floats]) -> tuple[Floats, Ints]:
+def score_unknown(references: list[ReferenceSet], embeddings: list[Floats]) -> tuple[Floats, Ints]:
     """Return the scores (samples,) and the rows of the nearest training samples (samples, neighbors).
 
     Each fold model has its own reference and embeddings. A score above 1 exceeds that of all but

@@ -67,6 +67,10 @@ class Settings(Layout):
     max_ms: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     distill: bool = False
     positive: str | None = None
+    sensitivity: float | None = None
+    specificity: float | None = None
+    unit: str | None = None
+    order: Names = ()
     unscored: Names = ()
     ensembles: dict[str, dict[str, PositiveInt]] = {}
     preset: str | None = None
@@ -77,6 +81,11 @@ class Settings(Layout):
     def _convert_recipe_values(cls, recipe: dict[str, Any]) -> dict[str, Any]:
         """Return the values with the types of `Recipe`, since a search reads this table directly."""
         return Recipe.model_validate({"heads": ["ridge"]} | recipe).model_dump(include=set(recipe))
+
+    @field_validator("unit")
+    @classmethod
+    def _normalize_unit(cls, unit: str | None) -> str | None:
+        return None if unit in ("", "none") else unit
 
     @field_validator("address")
     @classmethod
@@ -159,7 +168,9 @@ class Settings(Layout):
         unscored = tuple(match for name in self.unscored for match in match_class(name))
         if set(unscored) == set(classes):
             raise InputError(f"unscored={list(unscored)} excludes every class from the score. Remove one.")
-        return self.model_copy(update={"positive": next(iter(positive), None), "unscored": unscored}), notes
+        settings = self.model_copy(update={"positive": next(iter(positive), None), "unscored": unscored})
+        settings.selection.check_classes(classes)
+        return settings, notes
 
 
 def read_settings(preset: str | None, config: Path | None, flags: Mapping[str, Any]) -> Settings:

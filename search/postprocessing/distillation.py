@@ -9,7 +9,15 @@ from ensemble.artifacts.bundle import check_replaceable, write_bundle
 from ensemble.artifacts.fingerprints import read_training_fingerprints
 from ensemble.artifacts.paths import ENSEMBLE_FILE, STUDENT_DIRECTORY
 from ensemble.artifacts.run_record import read_run_record
-from ensemble.artifacts.schema import Ensemble, Member, Student, Timing, get_candidate_name, write_ensemble
+from ensemble.artifacts.schema import (
+    Ensemble,
+    Fusion,
+    Member,
+    Student,
+    Timing,
+    get_candidate_name,
+    write_ensemble,
+)
 from ensemble.artifacts.student_versions import read_matching_student
 from ensemble.inference.classifier import Classifier
 from ensemble.pool.pool import Pool
@@ -125,9 +133,7 @@ def _write_student(
     latency_ms = profiler.measure_latency_ms(candidate, fold_count=1)
     student_directory = run_directory.path / STUDENT_DIRECTORY
     student = Student(
-        classes=teacher.classes,
-        metric=teacher.metric,
-        unscored=teacher.unscored,
+        **teacher.model_dump(include=set(Fusion.model_fields) - {"members", "calibration"}),
         # Its targets were calibrated, and no held-out sample remains for recalibration.
         members=(Member(name=candidate.members["linear"], weight=1, temperature=1),),
         calibration=1,
@@ -160,7 +166,7 @@ def _print_comparison(run_directory: RunDirectory, student: Student, teacher: En
         latency_text += f" on {teacher_timing.device}."
     if student.test:
         teacher_text = f"; the ensemble has {teacher.test.score:.3f}" if teacher.test else ""
-        score_text = f"{format_test_score(student.metric, student.test)}{teacher_text}."
+        score_text = f"{format_test_score(student, student.test)}{teacher_text}."
     else:
         score_text = (
             "Its score is unmeasured: it was trained on every training sample. Give --test to score it."

@@ -100,7 +100,7 @@ def _has_current_results(directory: Path) -> bool:
 
 def _was_selected_with(ensemble: Ensemble, settings: Settings) -> bool:
     """Return whether selecting again would give `ensemble`. Latencies may have been measured since."""
-    has_same_settings = all(getattr(ensemble, name) == value for name, value in settings.selection)
+    has_same_settings = ensemble.selection == settings.selection
     return has_same_settings and ensemble.format == FORMAT and not (settings.max_ms or settings.distill)
 
 

@@ -5,14 +5,19 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from ensemble.artifacts.columns import extract_columns
 from ensemble.artifacts.fingerprints import find_training_copies, read_training_fingerprints
-from ensemble.artifacts.holdout_samples import HoldoutSample, read_test_samples, write_test_samples
-from ensemble.artifacts.paths import TEST_PREDICTIONS_FILE
+from ensemble.artifacts.holdout_samples import (
+    GROUP_REASON,
+    HoldoutSample,
+    read_test_samples,
+    write_test_samples,
+)
 from ensemble.artifacts.schema import Student
 from ensemble.inference.classifier import Classifier
-from ensemble.inference.predictions import Predictions, write_predictions
+from ensemble.inference.predictions import Predictions
+from ensemble.inference.stored_test import score_test_samples
+from ensemble.pool.units import capture_units, check_single_value
 from search.config.settings import Settings
 from search.storage.run_data import RunData
 from tasks.data.dataset import Dataset, load_dataset
@@ -22,8 +27,6 @@ from tasks.discovery.scan import Manifest, create_input_error, list_samples
 from tasks.formats.encoding import Encoding
 from tasks.grouping.inference import read_groups
 from tasks.runtime.errors import InputError
-
-_GROUP_REASON = "training group "
 
 
 def load_test(
@@ -41,6 +44,10 @@ def load_test(
     dataset = load_dataset(test_manifest, [], encoding, cache)
     if problems := find_test_problems(train.dataset, dataset):
         raise create_input_error(problems)
+    if settings.unit:
+        columns = extract_columns(dataset, train.dataset.description)
+        units = capture_units(settings.unit, dataset.ids, columns)
+        check_single_value(settings.unit, units, dataset.labels, "label")
     return replace(dataset, groups=_read_test_groups(dataset, train, settings))
 
 
@@ -49,24 +56,15 @@ def score_test(classifier: Classifier, predictions: Predictions) -> dict[str, ob
 
     Copies of training images and the samples of training groups are not scored.
     """
-    is_student = isinstance(classifier.ensemble, Student)
-    run = classifier.directory.parent if is_student else classifier.directory
-    reasons = [sample.excluded for sample in _update_test_samples(run, predictions)]
-    if not is_student:
-        write_predictions(run / TEST_PREDICTIONS_FILE, predictions, {"excluded": reasons})
-    rows = np.flatnonzero([not reason for reason in reasons])
+    run = classifier.directory.parent if isinstance(classifier.ensemble, Student) else classifier.directory
+    _update_test_samples(run, predictions)
     grouping = classifier.record.grouping
-    group_member_count = sum(reason.startswith(_GROUP_REASON) for reason in reasons)
-    return {
-        "test": classifier.score_predictions(predictions.take_rows(rows)) if len(rows) else None,
-        "test_copies": len(reasons) - len(rows) - group_member_count,
-        "test_group_members": group_member_count,
-        "test_lacks_groups": bool(grouping and grouping.source) and not any(predictions.groups),
-    }
+    lacks_groups = bool(grouping and grouping.source) and not any(predictions.groups)
+    return score_test_samples(run, classifier, predictions) | {"test_lacks_groups": lacks_groups}
 
 
-def _update_test_samples(run: Path, predictions: Predictions) -> list[HoldoutSample]:
-    """Return the rows of test_samples.parquet, which is rewritten unless it describes the same data."""
+def _update_test_samples(run: Path, predictions: Predictions) -> None:
+    """Write test_samples.parquet, unless it describes the same data."""
     fingerprints = read_training_fingerprints(run)
     training = [sample for samples in fingerprints.values() for sample in samples]
     columns = predictions.ids, predictions.labels, predictions.groups, predictions.digests
@@ -74,18 +72,17 @@ def _update_test_samples(run: Path, predictions: Predictions) -> list[HoldoutSam
     names = [(sample.sample, sample.label, sample.group, sample.pixels) for sample in training]
     key = hashlib.sha256(ascii([names, rows]).encode()).hexdigest()
     with suppress(InputError):  # A damaged file is rewritten.
-        if samples := read_test_samples(run, key):
-            return samples
+        if read_test_samples(run, key):
+            return
     reasons = find_training_copies(
         fingerprints, predictions.digests, predictions.descriptors, predictions.labels
     )
     training_groups = {sample.group for sample in training if sample.group}
     for row, group in enumerate(predictions.groups):
         if group in training_groups and not reasons[row]:
-            reasons[row] = f"{_GROUP_REASON}{group}"
+            reasons[row] = f"{GROUP_REASON}{group}"
     samples = [HoldoutSample(*row, reason) for row, reason in zip(rows, reasons, strict=True)]
     write_test_samples(run, samples, key)
-    return samples
 
 
 def _read_test_groups(test: Dataset, train: RunData, settings: Settings) -> list[str] | None:

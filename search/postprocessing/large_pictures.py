@@ -10,7 +10,7 @@ from ensemble.pool.pool import Pool
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.report.label_errors import EXPLAINED_ERROR_COUNT, GALLERY_SIZE, find_label_errors
 from ensemble.report.matrices import MAX_CLASSES
-from ensemble.report.pictures import Thumbnail
+from ensemble.report.thumbnails import Thumbnail
 from tasks.colorizations.builtin import (
     DEFAULT_COLORIZATIONS,
 )

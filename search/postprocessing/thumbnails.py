@@ -11,7 +11,7 @@ from ensemble.artifacts.schema import Ensemble
 from ensemble.pool.pool import Pool
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.report.label_errors import GALLERY_SIZE, rank_label_errors
-from ensemble.report.pictures import Thumbnail, write_thumbnail_table
+from ensemble.report.thumbnails import Thumbnail, write_thumbnail_table
 from tasks.colorizations.builtin import (
     BUILTIN_COLORIZATIONS,
     COLORIZATIONS,

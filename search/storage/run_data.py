@@ -6,14 +6,16 @@ from itertools import compress
 
 import numpy as np
 
+from ensemble.artifacts.columns import extract_columns
 from ensemble.artifacts.fingerprints import decode_descriptors, encode_descriptors, read_sample_tables
 from ensemble.artifacts.paths import ARCHIVED_ENSEMBLE_PREFIX, ENSEMBLE_FILE
 from ensemble.artifacts.run_record import RunRecord, Update
 from ensemble.export import export_bundle
+from ensemble.pool.units import capture_units, check_single_value
 from search.config.settings import Settings
 from search.storage.backend import Store
 from tasks.data.dataset import Dataset
-from tasks.data.folds import Indices, assign_folds, encode_values
+from tasks.data.folds import Indices, assign_folds, encode_values, merge_partitions
 from tasks.formats.encoding import Encoding, get_outside_range_mask
 from tasks.grouping.inference import infer_groups, join_groups, read_groups
 from tasks.grouping.near_copies import find_near_copies
@@ -47,6 +49,7 @@ def reconcile_samples(
     """Return the samples, groups and folds of the run in `store`. `record` is None for a new run."""
     if record is None:
         grouped, grouping = infer_groups(dataset, fold_count, use_metadata=settings.groups is None)
+        grouped = _join_units(grouped, settings.unit, has_named_groups=bool(grouping.source))
         data = RunData(grouped, assign_folds(grouped, fold_count, settings.seed), grouping)
     else:
         try:
@@ -58,6 +61,20 @@ def reconcile_samples(
             ) from None
     names = zip(read_groups(data.grouping, dataset) or (), data.dataset.groups or (), strict=False)
     return replace(data, group_names=dict(names))
+
+
+def _join_units(dataset: Dataset, unit: str | None, *, has_named_groups: bool) -> Dataset:
+    """Return `dataset` with groups that contain whole units, each named after its first group or unit."""
+    if unit is None:
+        return dataset
+    units = capture_units(unit, dataset.ids, extract_columns(dataset, dataset.description))
+    check_single_value(unit, units, dataset.labels, "label")
+    if dataset.folds:
+        check_single_value(unit, units, dataset.folds, "fold")
+    groups = dataset.groups or units
+    joined = merge_partitions(groups, units)
+    names = groups if has_named_groups else units
+    return replace(dataset, groups=[names[row] for row in np.unique(joined, return_index=True)[1][joined]])
 
 
 def read_stored_samples(store: Store) -> tuple[list[StoredSample], list[StoredSample]]:
@@ -111,6 +128,9 @@ def _continue_run(
     elif dataset.groups and not has_stored_groups:
         grouping = Grouping(source="declared")
 
+    if settings.unit:
+        dataset = replace(dataset, groups=read_groups(grouping, dataset))
+        dataset = _join_units(dataset, settings.unit, has_named_groups=bool(dataset.groups))
     renamed = follow_renamed_groups(dataset, [*stored, *removed])
     removed = renamed[len(stored) :]
     try:

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from ensemble.artifacts.paths import TIMES_FILE
-from ensemble.report.facts import CompletionTimes
+from ensemble.report.run_metadata import CompletionTimes
 from tasks.io.atomic import write_atomic
 
 # Rewriting the file for each of thousands of candidates would slow the driver.

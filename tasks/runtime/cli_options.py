@@ -17,6 +17,24 @@ PluginOption = Annotated[
         description="Run this file, which registers a colorization, backbone or head. Repeatable.",
     ),
 ]
+UnitOption = Annotated[
+    str | None,
+    Option(
+        metavar="REGEX|COLUMN",
+        description="Make one prediction for all samples with the same value, such as a patient. "
+        "'none' turns that off.",
+    ),
+]
+PositiveOption = Annotated[
+    str | None, Option(metavar="CLASS", description="Give the sensitivity and specificity of this class.")
+]
+TargetRateOption = Annotated[
+    float | None, Option(metavar="RATE", description="Set the threshold of --positive for this rate.")
+]
+OrderOption = Annotated[
+    str | None,
+    Option(metavar="A,B", description="The classes' order, for kappa. Default: by their numbers."),
+]
 
 
 def _create_option(option_type: Any, metavar: str | None, description: str) -> Any:

@@ -1,5 +1,6 @@
 import json
 import logging
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 import ensemble
+from ensemble.artifacts.schema import read_ensemble, write_ensemble
 from ensemble.export import export_bundle
 from tasks.colorizations.builtin import COLORIZATIONS, RGB_COLORIZATIONS
 from tasks.data.resize import Shape, resize_stack
@@ -21,7 +23,7 @@ from tasks.heads import list_head_names
 logging.getLogger("torch.__trace").propagate = True
 
 
-def run_onnx_model(bundle, stacks):
+def run_onnx_model(bundle, stacks, output="probabilities"):
     """Run model.onnx, with preprocessing derived only from its metadata."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -31,13 +33,16 @@ def run_onnx_model(bundle, stacks):
         name: np.array([resize_stack(stack, Shape(**shape)) for stack in stacks], np.float32)
         for name, shape in inputs.items()
     }
-    return session.run(["probabilities"], feed)[0]
+    return session.run([output], feed)[0]
 
 
 @pytest.fixture(scope="module")
 def bundle(command, image_run, tmp_path_factory):
     out = tmp_path_factory.mktemp("onnx") / "bundle"
-    result = command("ensemble.export", image_run, "--out", out, "--onnx")
+    run = shutil.copytree(image_run, out.with_name("run"))
+    changes = {"unit": "patient", "positive": "=1+1", "threshold": 0.01}
+    write_ensemble(run / "ensemble.json", read_ensemble(run / "ensemble.json").model_copy(update=changes))
+    result = command("ensemble.export", run, "--out", out, "--onnx")
     assert result.returncode == 0, result.stderr
     return out
 
@@ -47,6 +52,14 @@ def test_members_of_two_sizes_agree_with_predict_for_any_batch(bundle, batch):
     images = np.random.default_rng(batch).integers(0, 200, (batch, 30, 21, 3), np.uint8)
     expected = ensemble.load(bundle, gpu=False).predict_proba(images)
     assert run_onnx_model(bundle, images.transpose(0, 3, 1, 2)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_batch_is_pooled_as_one_unit_and_classified_by_the_threshold(bundle, image_directories):
+    images = np.array([Image.open(path) for path in sorted(image_directories[1].glob("<script>/*"))[:3]])
+    expected = ensemble.load(bundle, gpu=False).classify(images, units=[0] * 3).merge_units()
+    assert expected.predicted != expected.probabilities.argmax()
+    for name, values in ("unit_probabilities", expected.probabilities), ("prediction", expected.predicted):
+        assert run_onnx_model(bundle, images.transpose(0, 3, 1, 2), name) == pytest.approx(values, abs=1e-4)
 
 
 def test_the_model_has_standard_operators_metadata_and_no_local_paths(bundle):

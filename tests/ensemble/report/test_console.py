@@ -6,7 +6,7 @@ import pytest
 from ensemble.artifacts.schema import Estimate, TestScore
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
-from ensemble.report.console import format_significance, iter_caveats, print_summary
+from ensemble.report.console import format_significance, iter_notes, list_warnings, print_summary
 from ensemble.selection.build import build_ensemble
 from tasks.runtime.messages import log_to_console
 from tests.pools import Population
@@ -39,7 +39,7 @@ def test_the_estimate_is_printed_first_and_the_test_score_is_included(capsys):
         ("log_loss", 0.5, None),
     ],
 )
-def test_a_test_score_worse_than_the_interval_is_printed_first(capsys, metric, score, expected):
+def test_a_test_score_worse_than_the_interval_follows_the_scores(capsys, metric, score, expected):
     changes = {
         "metric": metric,
         "estimate": Estimate(score=0.8, low=0.7, high=0.9),
@@ -47,20 +47,19 @@ def test_a_test_score_worse_than_the_interval_is_printed_first(capsys, metric, s
     }
     with log_to_console():
         print_summary(ENSEMBLE.model_copy(update=changes), POOL)
-    first_line = capsys.readouterr().out.splitlines()[0]
-    assert (expected or "cross-validated: 0.800") in first_line
+    _, _, *warnings = capsys.readouterr().out.partition("\n\n")[0].splitlines()
+    assert (expected in warnings[0]) if expected else not any("test score" in line for line in warnings)
 
 
 def test_a_grouped_pool_with_folds_has_no_warning():
-    assert list(iter_caveats(ENSEMBLE, POOL)) == [
-        "Scored on 100 samples in 25 groups, which were kept whole."
-    ]
+    assert list_warnings(ENSEMBLE, POOL) == []
+    assert list(iter_notes(ENSEMBLE, POOL)) == ["Scored on 100 samples in 25 groups, which were kept whole."]
+    assert "taken as independent" in next(iter_notes(ENSEMBLE, replace(POOL, groups=None)))
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"groups": None}, "taken as independent"),
         ({"folds": None}, "no fold column, so a leak cannot be ruled out"),
         ({"labels": np.where(POOL.groups == 0, 2, POOL.labels % 2)}, "Class 'c2' comes from a single group"),
         ({"groups": POOL.folds}, "100 samples were scored by the plain average"),
@@ -69,7 +68,7 @@ def test_a_grouped_pool_with_folds_has_no_warning():
     ],
 )
 def test_each_limitation_of_the_estimate_is_reported(changes, expected):
-    assert expected in " ".join(iter_caveats(ENSEMBLE, replace(POOL, **changes)))
+    assert expected in " ".join(list_warnings(ENSEMBLE, replace(POOL, **changes)))
 
 
 @pytest.mark.parametrize(
@@ -85,5 +84,5 @@ def test_a_chance_level_score_is_reported(metric, signal):
     labels = np.arange(400) % 4 // 3
     logits = np.random.default_rng(0).normal(signal * np.eye(2)[labels], size=(3, 400, 2)).astype(np.float32)
     pool = Pool(("a", "b", "c"), tuple(map(str, range(400))), ("x", "y"), labels, logits)
-    caveats = " ".join(iter_caveats(build_ensemble(pool, Selection(metric=metric)), pool))
+    caveats = " ".join(list_warnings(build_ensemble(pool, Selection(metric=metric)), pool))
     assert ("better than guessing" in caveats) == (not signal)

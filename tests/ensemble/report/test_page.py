@@ -19,7 +19,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from ensemble.config import Selection
 from ensemble.report.page import write_report
-from ensemble.report.pictures import Thumbnail, write_thumbnail_table
+from ensemble.report.thumbnails import Thumbnail, write_thumbnail_table
 from ensemble.scoring.fusion import fuse_logits
 from ensemble.selection.build import build_ensemble
 from tasks.runtime.errors import InputError
@@ -104,7 +104,7 @@ def test_the_estimate_comes_first_and_other_scores_are_marked_as_biased(run):
 def test_every_figure_saves_as_an_svg_file_with_real_text(run):
     _, _, ensemble, page = run
     figures = extract_figures(page)
-    assert len(figures) == page.count("<svg") == 9
+    assert len(figures) == page.count("<svg") == 11
     for estimate in ensemble.baselines.values():
         assert f"{estimate.score:.3f} ({estimate.low:.3f} to {estimate.high:.3f})" in get_svg_texts(
             figures["baselines"]
@@ -162,7 +162,14 @@ def test_report_with_one_perfect_member_an_empty_class_and_no_times_or_thumbnail
     labels = np.arange(20) % 2
     pool = make_pool(20 * np.eye(3)[labels][None], labels, np.arange(20) // 10)
     page = render_report(tmp_path, pool, build_ensemble(pool, Selection()))
-    assert set(extract_figures(page)) == {"baselines", "confusion", "calibration", "deferral"}
+    assert set(extract_figures(page)) == {
+        "baselines",
+        "confusion",
+        "roc",
+        "precision-recall",
+        "calibration",
+        "deferral",
+    }
     assert "c2 0 – – –" in extract_text(page)
     assert (tmp_path / "mistakes.csv").read_text() == "sample,label,prediction,confidence,label_probability\n"
 
@@ -195,5 +202,5 @@ def test_chromium_opens_it_with_no_error_and_no_request(run, tmp_path):
     command = ["chromium", *flags, "--dump-dom", (run[0] / "report.html").as_uri()]
     result = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
     assert "CONSOLE" not in result.stderr
-    assert result.stdout.count("<svg") == 9
+    assert result.stdout.count("<svg") == 11
     assert "<script" not in result.stdout

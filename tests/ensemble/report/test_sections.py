@@ -14,9 +14,9 @@ from ensemble.report.curves import (
     score_members,
     subsample_pool,
 )
-from ensemble.report.facts import read_completion_times
 from ensemble.report.label_errors import find_label_errors
 from ensemble.report.matrices import build_confusion_matrix, truncate_label
+from ensemble.report.run_metadata import read_completion_times
 from ensemble.selection.build import build_ensemble
 from ensemble.uncertainty.reliability import compute_deferral, compute_reliability
 from tasks.recipe import Candidate, Recipe

@@ -41,6 +41,14 @@ def compute_reference_score(metric, probabilities, labels, weights=None):
                 for class_index in set(labels)
             ]
         )
+    if metric == "kappa":
+        return reference.cohen_kappa_score(
+            labels,
+            probabilities.argmax(axis=1),
+            labels=range(probabilities.shape[1]),
+            weights="quadratic",
+            sample_weight=weights,
+        )
     if metric == "f1_macro":
         return reference.f1_score(
             labels, probabilities.argmax(axis=1), average="macro", sample_weight=weights

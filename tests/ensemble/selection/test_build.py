@@ -11,7 +11,7 @@ from ensemble.scoring.fusion import fuse_logits
 from ensemble.scoring.metrics import METRICS
 from ensemble.selection.build import build_ensemble
 from ensemble.selection.cross_validation import cross_validate_selection
-from ensemble.selection.evaluation import predict_outcomes
+from ensemble.selection.evaluation import Predictor, predict_outcomes
 from ensemble.selection.selector import select_members
 from tests.pools import Population, make_pool, train_ridge_pools
 
@@ -79,7 +79,7 @@ def test_many_classes_in_several_blocks_score_as_in_scikit_learn(metric):
         "log_loss": lambda: log_loss(labels, probabilities),
         "roc_auc": lambda: roc_auc_score(labels, probabilities, multi_class="ovr"),
     }[metric]()
-    [outcomes] = predict_outcomes(pool, [(members, 1.0)], rows, METRICS[metric])
+    [outcomes] = predict_outcomes(pool, [Predictor(members)], rows, METRICS[metric])
     assert METRICS[metric].score_outcomes(outcomes, labels) == pytest.approx(expected)
 
 

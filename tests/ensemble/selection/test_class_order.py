@@ -44,7 +44,10 @@ def write_csv(path, pool):
 @pytest.mark.parametrize("metric", get_args(MetricName))
 @pytest.mark.parametrize(("seed", "method"), list(enumerate(get_args(Method))))
 def test_permuted_classes_give_the_same_ensemble(seed, method, metric):
-    pool, selection = make_tied_pool(seed), Selection(method=method, metric=metric, unscored=("2",))
+    pool, selection = (
+        make_tied_pool(seed),
+        Selection(method=method, metric=metric, unscored=("2",), order=CLASSES),
+    )
     permuted = permute_classes(pool, np.random.default_rng(seed).permutation(5))
     assert permuted.classes != pool.classes
     expected = build_ensemble(pool, selection).model_copy(update={"classes": permuted.classes})

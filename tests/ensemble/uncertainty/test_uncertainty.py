@@ -12,7 +12,7 @@ from ensemble.artifacts.schema import Validation
 from ensemble.inference.counts import write_proportions
 from ensemble.inference.predictions import Predictions
 from ensemble.uncertainty.conformal import compute_prediction_sets, summarize_label_probabilities
-from ensemble.uncertainty.out_of_distribution import ReferenceSet, score_novelty
+from ensemble.uncertainty.out_of_distribution import ReferenceSet, score_unknown
 from ensemble.uncertainty.proportions import _draw_rates, estimate_proportions
 
 
@@ -75,9 +75,9 @@ def test_five_percent_of_new_groups_are_flagged_although_groups_are_tight():
     units = np.arange(1600) // 4
     embeddings = rng.normal(size=(400, 8))[units] + 0.01 * rng.normal(size=(1600, 8))
     reference = ReferenceSet(embeddings, np.arange(1600), units)
-    scores, _ = score_novelty([reference], [rng.normal(size=(4000, 8))])
+    scores, _ = score_unknown([reference], [rng.normal(size=(4000, 8))])
     assert np.mean(scores > 1) == pytest.approx(0.05, abs=0.02)
-    assert (score_novelty([reference], [rng.normal(4, size=(100, 8))])[0] > 1).all()
+    assert (score_unknown([reference], [rng.normal(4, size=(100, 8))])[0] > 1).all()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -88,7 +88,7 @@ def test_a_rare_and_variable_class_keeps_its_proportion_and_foreign_samples_are_
         return np.vstack([rng.normal(size=(common_count, 64)), rng.normal(3, 1.8, (rare_count, 64))])
 
     reference = ReferenceSet(draw_embeddings(1500, 12), np.arange(1512), np.arange(1512))
-    scores, rows = score_novelty(
+    scores, rows = score_unknown(
         [reference], [np.vstack([draw_embeddings(2480, 20), rng.normal(-3, 2, (50, 64))])]
     )
     assert np.mean(scores[2480:2500] > 1) <= 0.3
@@ -115,5 +115,5 @@ def test_neighbors_are_the_nearest_rows_over_all_folds():
     rng = np.random.default_rng(0)
     embeddings, queries = rng.normal(size=(30, 5)), rng.normal(size=(10, 5))
     embeddings /= embeddings.std(axis=0)
-    _, rows = score_novelty([ReferenceSet(embeddings, 100 + np.arange(30), np.arange(30))], [queries])
+    _, rows = score_unknown([ReferenceSet(embeddings, 100 + np.arange(30), np.arange(30))], [queries])
     assert (rows == 100 + cdist(queries, embeddings).argsort(axis=1)[:, :3]).all()

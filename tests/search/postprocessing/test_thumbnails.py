@@ -8,7 +8,7 @@ from PIL import Image
 from ensemble.config import Selection
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.report.label_errors import GALLERY_SIZE, find_label_errors
-from ensemble.report.pictures import read_thumbnail_table
+from ensemble.report.thumbnails import read_thumbnail_table
 from ensemble.selection.build import build_ensemble
 from search.postprocessing.thumbnails import write_thumbnails
 from tasks.colorizations.builtin import COLORIZATIONS
