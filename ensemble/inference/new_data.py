@@ -19,7 +19,7 @@ def list_new_samples(data: Path, layout: Layout, record: RunRecord) -> Manifest:
     If `layout.groups` is set, every sample has a group.
     """
     if not data.exists():
-        raise InputError(f"{data} does not exist. Pass a sample, a directory or a label table.")
+        raise InputError(f"{data} does not exist. Pass a sample, a directory or a sheet.")
     training = record.layout
     description = record.description or Description(
         path_column=training.path_column, label_column=training.label_column

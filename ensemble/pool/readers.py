@@ -16,6 +16,7 @@ from ensemble.artifacts.paths import LOGITS_DIRECTORY, RUN_FILE, SAMPLES_FILE
 from ensemble.artifacts.run_record import find_pending_update
 from ensemble.pool.builder import OPTIONAL_COLUMNS, REFIT_COLUMN, REQUIRED_COLUMNS, EncodedColumn, PoolBuilder
 from ensemble.pool.pool import Pool
+from tasks.io.parquet import open_parquet
 from tasks.io.tables import TABLE_SUFFIXES, read_table
 from tasks.runtime.errors import InputError
 
@@ -33,7 +34,7 @@ def read_pool(path: Path) -> Pool:
         raise InputError(f"An update of {path} was interrupted. Repeat its `ensemble-search run` command.")
     if (path / RUN_FILE).is_file():
         builder = _read_parquet_rows(path / LOGITS_DIRECTORY)
-        with _open_parquet(path / SAMPLES_FILE, ("sample", "label", *OPTIONAL_COLUMNS)) as file:
+        with _open_table(path / SAMPLES_FILE, ("sample", "label", *OPTIONAL_COLUMNS)) as file:
             pool = builder.build_pool(_encode_batch(file.read().combine_chunks().to_batches()[0], builder))
         return replace(pool, columns=read_columns(path, pool.samples))
     if path.suffix.lower() in TABLE_SUFFIXES - {".parquet"}:
@@ -47,7 +48,7 @@ def _read_parquet_rows(path: Path) -> PoolBuilder:
         raise InputError(f"{path} holds no Parquet files of logits. Give a run directory or a pool.")
     builder = None
     for file_path in paths:
-        with _open_parquet(file_path, (*REQUIRED_COLUMNS, "logits")) as file:
+        with _open_table(file_path, (*REQUIRED_COLUMNS, "logits")) as file:
             classes = _read_classes(file_path, file)
             builder = builder or PoolBuilder(str(path), classes)
             if sorted(classes) != sorted(builder.classes):
@@ -74,18 +75,11 @@ def _read_parquet_rows(path: Path) -> PoolBuilder:
 
 
 @contextmanager
-def _open_parquet(path: Path, required_columns: Collection[str]) -> Generator[pq.ParquetFile]:
-    try:
-        names = pq.read_schema(path).names
-        if missing := [name for name in required_columns if name not in names]:
+def _open_table(path: Path, required_columns: Collection[str]) -> Generator[pq.ParquetFile]:
+    with open_parquet(path, REQUIRED_COLUMNS, remedy="It cannot be read as Parquet logits.") as file:
+        if missing := [name for name in required_columns if name not in file.schema_arrow.names]:
             raise InputError(f"{path} has no column {missing[0]!r}. It needs {', '.join(required_columns)}.")
-        dictionary_columns = [name for name in REQUIRED_COLUMNS if name in names]
-        with pq.ParquetFile(
-            path, read_dictionary=dictionary_columns, pre_buffer=False, page_checksum_verification=True
-        ) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{path} is damaged, and cannot be read as Parquet logits: {error}") from None
+        yield file
 
 
 def _read_classes(path: Path, file: pq.ParquetFile) -> tuple[str, ...]:

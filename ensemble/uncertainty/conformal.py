@@ -21,7 +21,7 @@ def compute_prediction_sets(
 ) -> Mask:
     """Return the mask (samples, classes) of sets that hold the true class with probability `coverage`.
 
-    A set always holds the predicted class. `label_probabilities` are in ascending order.
+    A set always holds the most probable class. `label_probabilities` are in ascending order.
     """
     rank = math.floor((len(label_probabilities) + 1) * (1 - coverage) + 1e-9)
     threshold = label_probabilities[min(rank, len(label_probabilities)) - 1] if rank else 0

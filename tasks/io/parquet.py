@@ -1,6 +1,7 @@
 """Parquet files that are written atomically, with page checksums."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,13 +22,28 @@ def write_parquet(path: Path, table: pa.Table) -> None:
     write_atomic(path, sink.getvalue().to_pybytes())
 
 
-def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
-    """Return the table, after verifying its page checksums if it has any."""
+@contextmanager
+def open_parquet(
+    path: Path, dictionary_columns: Sequence[str] = (), *, remedy: str = "Restore or remove it."
+) -> Generator[pq.ParquetFile]:
+    """Yield the file, whose reads verify page checksums. Any failure to read raises InputError."""
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            table = file.read(columns, use_threads=False)
-            if table.num_rows != file.metadata.num_rows:
-                raise ValueError(f"it has {table.num_rows} rows; expected {file.metadata.num_rows}")
-            return table.select(columns) if columns else table
+        if dictionary_columns:
+            names = pq.read_schema(path).names
+            dictionary_columns = [name for name in dictionary_columns if name in names]
+        with pq.ParquetFile(
+            path, read_dictionary=dictionary_columns, pre_buffer=False, page_checksum_verification=True
+        ) as file:
+            yield file
+    except InputError:
+        raise
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise InputError(f"{path} is damaged or missing: {error}. Restore or remove it.") from None
+        raise InputError(f"{path} is damaged or missing: {error}. {remedy}") from None
+
+
+def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    with open_parquet(path) as file:
+        table = file.read(columns, use_threads=False)
+        if table.num_rows != file.metadata.num_rows:
+            raise ValueError(f"it has {table.num_rows} rows; expected {file.metadata.num_rows}")
+        return table.select(columns) if columns else table

@@ -1,4 +1,4 @@
-"""Prediction on images of another colour mode, and on label tables that omit files."""
+"""Prediction on images of another colour mode, and on sheets that omit files."""
 
 import json
 import shutil
