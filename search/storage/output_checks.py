@@ -5,6 +5,7 @@ from pathlib import Path
 from ensemble.artifacts.bundle import check_replaceable
 from ensemble.artifacts.output_checks import check_not_bundle
 from ensemble.artifacts.paths import (
+    COLUMNS_FILE,
     ENSEMBLE_FILE,
     FINGERPRINT_FILE,
     HISTORY_FILE,
@@ -17,6 +18,7 @@ from ensemble.artifacts.paths import (
     RUN_FILE,
     SAMPLES_FILE,
     STUDENT_DIRECTORY,
+    TEST_COLUMNS_FILE,
     TEST_PREDICTIONS_FILE,
     TEST_SAMPLES_FILE,
     THUMBNAILS_FILE,
@@ -34,6 +36,7 @@ _RUN_FILES: dict[str, OutputKind] = {
     FINGERPRINT_FILE: "fingerprint",
     SAMPLES_FILE: "samples",
     REMOVED_FILE: "removed",
+    COLUMNS_FILE: "columns",
     ENSEMBLE_FILE: "ensemble",
     f"{STUDENT_DIRECTORY}/{ENSEMBLE_FILE}": "ensemble",
     TIMES_FILE: "times",
@@ -51,6 +54,7 @@ def check_run_outputs(directory: Path, settings: Settings, has_test: bool) -> No
     if has_test:
         outputs[TEST_PREDICTIONS_FILE] = "predictions"
         outputs[TEST_SAMPLES_FILE] = "test_samples"
+        outputs[TEST_COLUMNS_FILE] = "columns"
     if not settings.is_grid:
         outputs[HISTORY_FILE] = "history"
     if settings.ensembles or settings.positive or settings.preset:

@@ -118,12 +118,12 @@ def capture_names(pattern: str, ids: Iterable[str]) -> list[str] | None:
 
 
 def find_fold_column_problems(samples: Sequence[Sample], digests: Sequence[str]) -> list[str]:
-    """Return the problems of a label table's fold column, which is used unchanged and must not leak."""
+    """Return the problems of a sheet's fold column, which is used unchanged and must not leak."""
     if samples[0].fold is None:
         return []
     if len({sample.fold for sample in samples}) == 1:
         return [
-            f"The label table puts every sample in fold {samples[0].fold}. "
+            f"The sheet puts every sample in fold {samples[0].fold}. "
             "Use at least 2 folds, or remove the column."
         ]
     problems = {}
@@ -134,7 +134,7 @@ def find_fold_column_problems(samples: Sequence[Sample], digests: Sequence[str])
         ):
             if (first_sample := first_sample_by_key.setdefault(grouping_key, sample)).fold != sample.fold:
                 problems[grouping_key] = (
-                    f"{first_sample.id} and {sample.id} are {grouping_key[0]}, but the label table puts them "
+                    f"{first_sample.id} and {sample.id} are {grouping_key[0]}, but the sheet puts them "
                     f"in folds {first_sample.fold} and {sample.fold}. "
                     "Assign them to one fold, or remove the column."
                 )

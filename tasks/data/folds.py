@@ -18,7 +18,7 @@ type Indices = NDArray[np.int64]
 def assign_folds(dataset: Dataset, fold_count: int, seed: int) -> Indices:
     """Return the 0-based fold of each sample, with shape (samples,). No fold is empty.
 
-    The fold column of a label table takes precedence over `fold_count`.
+    The fold column of a sheet takes precedence over `fold_count`.
     """
     if dataset.folds:
         fold_by_name = {
@@ -53,7 +53,7 @@ def encode_values(values: Sequence[Hashable]) -> Indices:
 def find_units(dataset: Dataset) -> Indices:
     """Return a unit index for each sample. A unit is a group, joined with those that share an image.
 
-    A label table's folds may keep any related samples together, so each of them is one unit.
+    A sheet's folds may keep any related samples together, so each of them is one unit.
     """
     order = _sort_by_digest(dataset)
     columns = filter(None, (dataset.digests, dataset.groups, dataset.folds))

@@ -9,8 +9,30 @@ optional for its reader:
   of the weights behind a feature shard.
 """
 
+import re
 from typing import Any
 
+# Formats 1 and 2 wrote no tag in Parquet files, and format 1 none in the report and the paper tables.
+UNTAGGED_COLUMNS = {
+    "sample",
+    "label",
+    "group",
+    "fold",
+    "pixels",
+    "descriptor",
+    "role",
+    "subject",
+    "image",
+    "colorization",
+    "png",
+}
+UNTAGGED_REPORT = re.compile(
+    rb'\s*<!doctype html>.*?<link rel="icon" href="data:,">.*?<p>An ensemble of .*</html>\s*', re.DOTALL
+)
+UNTAGGED_PAPER = re.compile(
+    rb"# Results\n\nAll figures are out of fold, on [\d,]+ samples\.\n"
+    rb"(((##+ |\| |A fixed ensemble sums |Too few seeds |In percent, as means ).*)?\n)*"
+)
 _FORMAT_1_STATES = {"on trial": "screening", "dropped": "pruned"}
 
 

@@ -15,11 +15,13 @@ import zlib
 from pathlib import Path
 from typing import Any, Literal
 
+from tasks.io.migrations import UNTAGGED_COLUMNS, UNTAGGED_PAPER, UNTAGGED_REPORT
+
 type OutputKind = Literal[
     "predictions", "counts", "mistakes", "report", "paper", "preview", "colorization", "log",
     "run", "ensemble", "history", "times", "bundle",
     "proportions", "explanation", "samples", "fingerprint", "removed", "pictures", "trial", "backbone",
-    "test_samples", "settings",
+    "test_samples", "columns", "settings",
 ]  # fmt: skip
 
 # The digest of the recipe makes the name unique, so that a damaged trial file is recognized too.
@@ -39,32 +41,13 @@ _RUN_FILES: dict[str, OutputKind] = {
     "removed.parquet": "removed",
     "pictures.parquet": "pictures",
     "test_samples.parquet": "test_samples",
+    "columns.parquet": "columns",
+    "test_columns.parquet": "columns",
     "ray.log": "log",
     "report.html": "report",
     "paper.md": "paper",
 }
 PARQUET_TAG = b"ensemble-search"  # A key of the file's metadata.
-# Formats 1 and 2 wrote no tag in Parquet files, and format 1 none in the report and the paper tables.
-_UNTAGGED_COLUMNS = {
-    "sample",
-    "label",
-    "group",
-    "fold",
-    "pixels",
-    "descriptor",
-    "role",
-    "subject",
-    "image",
-    "colorization",
-    "png",
-}
-_REPORT = re.compile(
-    rb'\s*<!doctype html>.*?<link rel="icon" href="data:,">.*?<p>An ensemble of .*</html>\s*', re.DOTALL
-)
-_PAPER = re.compile(
-    rb"# Results\n\nAll figures are out of fold, on [\d,]+ samples\.\n"
-    rb"(((##+ |\| |A fixed ensemble sums |Too few seeds |In percent, as means ).*)?\n)*"
-)
 _TEXT_TAG = b"<!-- ensemble-search "
 _PNG_HEADER_SIZE = 33  # The signature and the IHDR chunk.
 
@@ -102,16 +85,16 @@ def identify_content(name: str, content: bytes) -> OutputKind | None:
         text = content[: content.rindex(_TEXT_TAG) - 1].decode(errors="replace")
         kinds: tuple[OutputKind, ...] = "report", "paper", "explanation"
         return next((kind for kind in kinds if tag_text(text, kind) == content), None)
-    if name == "report.html" and _REPORT.fullmatch(content):
+    if name == "report.html" and UNTAGGED_REPORT.fullmatch(content):
         return "report"
-    if name == "paper.md" and _PAPER.fullmatch(content):
+    if name == "paper.md" and UNTAGGED_PAPER.fullmatch(content):
         return "paper"
     try:
         if content.startswith(b"\x89PNG"):
             return _identify_png(content)
         if content.startswith(b"PAR1"):
             is_output = (
-                _has_tag(content) or set(_read_parquet_metadata(content).schema.names) <= _UNTAGGED_COLUMNS
+                _has_tag(content) or set(_read_parquet_metadata(content).schema.names) <= UNTAGGED_COLUMNS
             )
             return _RUN_FILES.get(name) if is_output else None
         if content.startswith(b"{"):

@@ -1,7 +1,7 @@
 """Low-rank adaptation (Hu et al., 2022): training small updates of a backbone instead of its weights."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 
 class Adapter(nn.Module):
