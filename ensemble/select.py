@@ -106,13 +106,18 @@ def main(
             replace_ensemble(source, ensemble)
         else:
             write_ensemble(out, ensemble)
-    print_summary(ensemble, pool, record)
+    findings = []
+    if is_run:
+        # Imported here so that selection from a pool does not wait for Matplotlib.
+        from ensemble.report.guidance import list_findings
+
+        findings = list_findings(source, pool, ensemble)
+    print_summary(ensemble, pool, record, findings)
     logger.info(f"Wrote {out}")
     if replaces_run_ensemble:
-        # Imported here so that selection from a pool does not wait for Matplotlib.
         from ensemble.report.page import write_report
 
-        write_report(source, pool, ensemble)
+        write_report(source, pool, ensemble, findings)
         logger.info(f"Wrote {source / REPORT_FILE}")
 
 

@@ -12,6 +12,7 @@ from ensemble.artifacts.paths import (
 )
 from search.clock import Clock
 from search.config.settings import Settings
+from search.covariates import check_covariates, renew_covariate_members
 from search.execution.base import Executor
 from search.execution.executors import Executors
 from search.plans import Workspace, create_plan
@@ -115,12 +116,13 @@ def _read_inputs(
     )
     train = reconcile_samples(dataset, settings, fold_count, store, record)
     test_dataset = load_test(test, manifest, train, settings, sample_cache) if has_test else None
+    covariate_notes = check_covariates(settings.covariates, train.dataset, test_dataset)
     settings, notes = settings.resolve_class_names(tuple(dataset.classes))
     logger.info(format_dataset(train.dataset))
     if test_dataset:
         logger.info(f"Test data: {format_dataset(test_dataset)}")
         notes += list_overlap_notes(train.dataset, test_dataset)
-    for note in notes:
+    for note in notes + covariate_notes:
         logger.info(f"Note: {note}")
     path = str(data.absolute()) if isinstance(data, Path) else None
     return _Inputs(settings, manifest, replace(train, path=path), test_dataset, sample_cache)
@@ -147,6 +149,7 @@ def _complete_run(inputs: _Inputs, store: Store, clock: Clock, executor: Executo
     run_directory.initialize_files()
     inputs.sample_cache.save_and_release()
     incomplete_work = plan.execute()
+    incomplete_work += renew_covariate_members(replace(workspace, run_directory=run_directory))
     if run_directory.list_complete_candidates():
         finalize_run(run_directory, settings, backbone_store, inputs.manifest, inputs.test)
     if executors.gpu_problem:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ensemble.artifacts.guidance import Guidance
 from ensemble.artifacts.paths import ENSEMBLE_FILE, RUN_FILE, UPDATE_DIRECTORY
 from ensemble.artifacts.schema import Timing, VersionedRecord
 from ensemble.config import Selection
@@ -45,6 +46,7 @@ class RunRecord(VersionedRecord):
     timing: Timing | None = None  # Measured only when a search is given --max-ms or --distill.
     grouping: Grouping | None = None  # None for a run that started in format 1.
     updates: tuple[Update, ...] = ()
+    guidance: Guidance | None = None
     data: str | None = None  # The absolute path of the training data, in which `explain` looks for it.
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ensemble.artifacts.run_record import RunRecord
 from tasks.colorizations.builtin import count_planes
+from tasks.data.covariates import append_covariates
 from tasks.data.dataset import Dataset
 from tasks.features.store import MAX_TUNED_VALUE_COUNT, FeatureStore, get_test_variant
 from tasks.inference.fold_models import FoldModels, Outputs
@@ -22,6 +24,7 @@ def compute_cached_outputs(
     dataset: Dataset,
     heads: Sequence[str],
     device: torch.device,
+    covariates: NDArray[np.float32] | None = None,
 ) -> Outputs | None:
     """Return the outputs of `models`, or None if their features are too large to store."""
     candidate = models.candidate
@@ -42,5 +45,7 @@ def compute_cached_outputs(
         new_features = models.compute_features(models.colorize_dataset(dataset, rows), device)
         for store, values in zip(stores, new_features.unbind(1), strict=True):
             store.write_shard([dataset.digests[row] for row in rows], values.contiguous().numpy())
-    features = as_tensor(np.stack([store.read_features(dataset.digests) for store in stores], axis=1))
-    return models.classify_features(features, channel_count, heads)
+    features = np.stack([store.read_features(dataset.digests) for store in stores], axis=1)
+    if covariates is not None:
+        features = append_covariates(features, covariates)
+    return models.classify_features(as_tensor(features), channel_count, heads)

@@ -37,6 +37,7 @@ from tasks.data.color_mode import (
     find_color_problems,
     format_color_mismatches,
 )
+from tasks.data.covariates import Columns, check_columns, encode_covariates, gather_columns
 from tasks.data.dataset import Dataset, load_dataset
 from tasks.data.description import format_skipped
 from tasks.data.folds import encode_values
@@ -108,6 +109,12 @@ class Classifier:
             name: sum(member.weight for member in members.values()) for name, members in self.members.items()
         }
         self.shapes = {models.candidate.recipe.shape for models in self.models.values()}
+        # By candidate, for those that read columns of the sheet.
+        self.covariates = {
+            name: covariates
+            for name, models in self.models.items()
+            if (covariates := models.candidate.recipe.covariates)
+        }
         self.fingerprints = read_training_fingerprints(directory)
         samples_path = directory / SAMPLES_FILE  # A bundle holds no names.
         self.training_samples = (
@@ -173,6 +180,8 @@ class Classifier:
             8 * len(self.ensemble.members) * len(self.record.folds) * len(self.record.classes)
         )
         notes = format_skipped(manifest.diagnostics.skipped)
+        for covariates in self.covariates.values():
+            notes += [f"Note: {note}" for note in check_columns(covariates, gather_columns(samples))]
         ids = [sample.id for sample in samples]
         color_modes: list[ColorMode | None] = []
         parts = []
@@ -224,12 +233,18 @@ class Classifier:
         advance: Callable[[float], None] = lambda _: None,
         *,
         use_feature_store: bool = False,
+        columns: Columns | None = None,
     ) -> Predictions:
         """Return the predictions of each sample alone.
 
         `advance` receives the work completed since its previous call, in units of samples. With
         `use_feature_store`, only samples without stored features are decoded, and their features are stored.
+        `columns` replaces the sheet of `dataset`.
         """
+        covariates = {
+            name: encode_covariates(encodings, columns or gather_columns(dataset.samples))
+            for name, encodings in self.covariates.items()
+        }
         read_stacks = lru_cache(1)(dataset.read_stacks)
 
         @lru_cache(1)
@@ -250,13 +265,14 @@ class Classifier:
             outputs = None
             if use_feature_store:
                 outputs = compute_cached_outputs(
-                    self.directory, self.record, models, dataset, heads, self.device
+                    self.directory, self.record, models, dataset, heads, self.device, covariates.get(name)
                 )
             outputs = outputs or models.compute_outputs(
                 colorize(*inputs[name]),
                 heads,
                 self.device,
                 lambda fraction: advance(fraction * samples_per_candidate),
+                covariates.get(name),
             )
             logits |= {f"{name}-{head}": values.numpy() for head, values in outputs.logits.items()}
             if references := self._references.get(name):
@@ -291,10 +307,11 @@ class Classifier:
         Frozen networks come first, because fine-tuning discards what does not separate the known classes.
         """
 
-        def get_preference(name: str) -> tuple[bool, bool, bool, float]:
+        def get_preference(name: str) -> tuple[float, ...]:
             candidate = self.models[name].candidate
             is_network = candidate.backbone != STATISTICS_BACKBONE
             return (
+                name not in self.covariates,
                 candidate.recipe.frozen,
                 is_network,
                 candidate.recipe.zoom == 1,

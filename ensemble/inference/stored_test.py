@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ensemble.artifacts.columns import read_columns
 from ensemble.artifacts.holdout_samples import GROUP_REASON, read_test_samples, store_test_probabilities
 from ensemble.artifacts.paths import ENSEMBLE_FILE, TEST_PREDICTIONS_FILE
 from ensemble.artifacts.schema import Ensemble, Student, copy_test_results, write_ensemble
@@ -69,6 +70,7 @@ def _score_stored_features(directory: Path) -> dict[str, object]:
         stacks={},
         encoding=classifier.record.encoding,
     )
-    predictions = classifier.classify_dataset(dataset, use_feature_store=True)
+    columns = read_columns(directory, dataset.ids, "test")
+    predictions = classifier.classify_dataset(dataset, use_feature_store=True, columns=columns)
     is_absent = not (directory / TEST_PREDICTIONS_FILE).exists(follow_symlinks=False)
     return score_test_samples(directory, classifier, predictions, writes_csv=is_absent)

@@ -40,6 +40,11 @@ def get_input_name(shape: Shape) -> str:
 def write_onnx(bundle: Path) -> None:
     """Write model.onnx into `bundle`. Weights above MAX_INLINE_BYTES go to model.onnx.data."""
     classifier = Classifier(bundle, torch.device("cpu"))
+    if classifier.covariates:
+        raise InputError(
+            "The ensemble reads covariates, for which model.onnx has no input. Export without --onnx, or "
+            "repeat the run without --covariates."
+        )
     backbones: list[Backbone] = []
     feature_counts: dict[Backbone, int] = {}
 

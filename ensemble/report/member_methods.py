@@ -21,6 +21,8 @@ _HEAD_DESCRIPTIONS = {
     "kernel_final": "RBF kernel ridge regression on the final features",
     "kernel_outlier": "RBF kernel ridge regression on the most unusual patches",
     "kernel_rank": "RBF kernel ridge regression on the ranks of the features",
+    "kernel_covariates": "RBF kernel ridge regression on the covariates alone",
+    "kernel_joint": "RBF kernel ridge regression together with the covariates",
     "extra_trees": "extremely randomized trees",
 }
 _OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD with momentum"}
@@ -28,13 +30,14 @@ _OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD with momentum"}
 _DESCRIBED_FIELDS = {
     "size", "fit", "resolution", "orientation", "zoom", "drop_stages", "pooling", "frozen", "refit", "heads",
     "epochs", "batch", "optimizer", "schedule", "rate", "head_rate", "weight_decay", "balance", "turns",
-    "mirror", "stretch", "wobble", "shift",
+    "mirror", "stretch", "wobble", "shift", "covariates",
 }  # fmt: skip
 
 
 class CandidateMethods(NamedTuple):
     text: str
     is_refitted: bool
+    is_frozen: bool
 
 
 def read_selected_candidates(directory: Path, ensemble: Ensemble, folds: tuple[int, ...]) -> list[Candidate]:
@@ -49,7 +52,9 @@ def read_selected_candidates(directory: Path, ensemble: Ensemble, folds: tuple[i
 def describe_members(directory: Path, ensemble: Ensemble, folds: tuple[int, ...]) -> list[CandidateMethods]:
     weights = {member.name: member.weight for member in ensemble.members}
     return [
-        CandidateMethods(describe_candidate(candidate, weights), candidate.recipe.refit)
+        CandidateMethods(
+            describe_candidate(candidate, weights), candidate.recipe.refit, candidate.recipe.frozen
+        )
         for candidate in read_selected_candidates(directory, ensemble, folds)
     ]
 
@@ -76,6 +81,11 @@ def describe_candidate(candidate: Candidate, member_weights: dict[str, float]) -
     sentences.append(
         f"The features{pooling.get(recipe.pooling, '')} were classified by {_join_phrases(heads)}{balance}."
     )
+    if recipe.covariates:
+        sentences.append(
+            f"The covariates were {_join_phrases(covariate.name for covariate in recipe.covariates)}; "
+            "numbers were standardized and mean-imputed, and categories were one-hot encoded."
+        )
     return " ".join(sentences)
 
 

@@ -50,6 +50,7 @@ class Settings(Layout):
     epochs: PositiveInt | None = None
     size: int | None = Field(default=None, ge=16, le=MAX_SIZE)
     weights: dict[str, Path] = {}
+    covariates: Names = ()
 
     budget: Duration | None = None
     space: Space = Space()

@@ -12,6 +12,7 @@ from search.jobs import ExtractJob, FineTuneJob, FitHeadsJob, Job
 from search.storage.backbone_store import BackboneStore
 from search.storage.run_data import read_stored_samples
 from tasks.colorizations.builtin import colorize_dataset, count_planes
+from tasks.data.covariates import append_covariates, encode_covariates, gather_columns
 from tasks.data.dataset import Dataset
 from tasks.data.resize import Shape
 from tasks.formats.pixels import Pixels
@@ -75,7 +76,12 @@ class JobInputs:
                 inputs["stacks"] = self._share(stacks)
             case FitHeadsJob():
                 store = self._run_directory.open_features(candidate)
-                inputs["features"] = self._share(store.read_features(self._dataset.digests))
+                features = store.read_features(self._dataset.digests)
+                if covariates := candidate.recipe.covariates:
+                    features = append_covariates(
+                        features, encode_covariates(covariates, gather_columns(self._dataset.samples))
+                    )
+                inputs["features"] = self._share(features)
                 inputs["channel_count"] = self._share(
                     count_planes(candidate.colorization, self._dataset.encoding)
                 )

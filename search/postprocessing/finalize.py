@@ -18,10 +18,12 @@ from ensemble.artifacts.student_versions import replace_ensemble
 from ensemble.inference.classifier import Classifier
 from ensemble.pool.readers import read_pool
 from ensemble.report.console import print_summary
+from ensemble.report.guidance import list_findings
 from ensemble.report.page import write_report
 from ensemble.report.paper import MembersByColorization, format_paper_tables
 from search.config.settings import Settings
 from search.postprocessing.distillation import distill_ensemble
+from search.postprocessing.guidance import compute_guidance
 from search.postprocessing.holdout import score_test
 from search.postprocessing.large_pictures import render_large_pictures
 from search.postprocessing.latency import LatencyProfiler, record_latencies
@@ -71,7 +73,11 @@ def finalize_run(
         write_columns(run_directory.path, test, dataset.description, "test")
         ensemble = ensemble.model_copy(update=score_test(load_classifier(), predictions))
         write_ensemble(ensemble_path, ensemble)
-    print_summary(ensemble, pool, run_directory.record)
+    run_directory.update_record(
+        guidance=compute_guidance(run_directory, pool, ensemble, backbone_store, profiler.device)
+    )
+    findings = list_findings(run_directory.path, pool, ensemble)
+    print_summary(ensemble, pool, run_directory.record, findings)
     if settings.ensembles or settings.positive or settings.preset:
         columns = _build_paper_columns(run_directory, settings, dataset.median_side)
         tables = format_paper_tables(pool, columns, settings.ensembles, settings.positive, settings.selection)
@@ -84,7 +90,7 @@ def finalize_run(
             logger.info(f"Note: The report has no heat maps. {error}")
             pictures = []
         write_thumbnails(run_directory.path, dataset, pool, ensemble, pictures)
-    write_report(run_directory.path, pool, ensemble)
+    write_report(run_directory.path, pool, ensemble, findings)
     result_logger.info(f"The report is in {run_directory.store.location}/{REPORT_FILE}")
     if settings.distill:
         run_directory.store.sync_changes()  # Persist the ensemble in case distillation fails.

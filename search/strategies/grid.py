@@ -34,7 +34,7 @@ def list_grid_candidates(
     """Return the grid, or raise `InputError` for settings that cannot work. The run already has `stored`."""
     encoding = dataset.encoding
     if settings.reproduce:
-        return list_reproduced_candidates(settings.reproduce, settings, encoding.channels, backbone_store)
+        return list_reproduced_candidates(settings.reproduce, settings, dataset, backbone_store)
     colorizations = settings.colorizations or (DEFAULT_COLORIZATIONS[encoding.kind],)
     backbones = settings.backbones or ("resnet18",)
     for name in colorizations:

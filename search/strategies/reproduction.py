@@ -7,19 +7,21 @@ from ensemble.artifacts.reproduction import Reproduction
 from search.config.settings import Settings
 from search.storage.backbone_store import BackboneStore
 from tasks.colorizations.builtin import check_colorization
+from tasks.data.covariates import fit_covariates, gather_columns
+from tasks.data.dataset import Dataset
 from tasks.plugins import check_registered
 from tasks.recipe import Candidate
 from tasks.runtime.errors import InputError
 
 
 def list_reproduced_candidates(
-    reproduction: Reproduction, settings: Settings, channel_count: int, backbone_store: BackboneStore
+    reproduction: Reproduction, settings: Settings, dataset: Dataset, backbone_store: BackboneStore
 ) -> list[Candidate]:
     """Return the candidates, or raise `InputError` if their plug-in code or pretrained weights differ."""
     candidates = reproduction.candidates
     for candidate in candidates:
         check_registered(candidate, Path(REPRODUCTION_FILE))
-        check_colorization(candidate.colorization, channel_count)
+        check_colorization(candidate.colorization, dataset.encoding.channels)
     backbones = tuple(dict.fromkeys(candidate.backbone for candidate in candidates))
     backbone_store.load_weights(backbones, settings.weights)
     for candidate in candidates:
@@ -32,4 +34,15 @@ def list_reproduced_candidates(
                 f"found have {actual}. Restore the earlier run's weights: the same --weights file, or the "
                 "same version in the download cache."
             )
-    return list(candidates)
+    if not any(candidate.recipe.covariates for candidate in candidates):
+        return list(candidates)
+    # On the same cells, this is the stored encoding. Edited cells rename the candidate.
+    covariates = fit_covariates(settings.covariates, gather_columns(dataset.samples))
+    return [
+        candidate.model_copy(
+            update={"recipe": candidate.recipe.model_copy(update={"covariates": covariates})}
+        )
+        if candidate.recipe.covariates
+        else candidate
+        for candidate in candidates
+    ]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from tasks.discovery.sample import Sample
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list, normalize_unicode
 
@@ -33,6 +34,12 @@ class Covariate(BaseModel, frozen=True, extra="forbid"):
         return len(self.levels) or 1
 
 
+def gather_columns(samples: Sequence[Sample]) -> Columns:
+    """Return every column of the samples' sheet. Data without a sheet has none."""
+    headers = dict.fromkeys(header for sample in samples for header in sample.cells or ())
+    return {header: [(sample.cells or {}).get(header, "") for sample in samples] for header in headers}
+
+
 def normalize_cell(cell: str) -> str:
     """Return the cell in one spelling, which is "" for a missing value."""
     text = normalize_unicode(cell).strip().casefold()
@@ -54,7 +61,7 @@ def select_columns(names: Iterable[str], columns: Columns) -> list[list[str]]:
     keys = {name: name if name in columns else name.casefold() for name in names}
     if missing := [name for name, key in keys.items() if key not in cells_by_name]:
         found = (
-            f"Its other columns are {format_list(columns, 30)}." if columns else "Give a sheet that has them."
+            f"It has the columns {format_list(columns, 30)}." if columns else "Give a sheet that has them."
         )
         raise InputError(f"The data lacks the covariates {format_list(missing, 30)}. {found}")
     return [list(map(normalize_cell, cells_by_name[key])) for key in keys.values()]
@@ -62,7 +69,7 @@ def select_columns(names: Iterable[str], columns: Columns) -> list[list[str]]:
 
 def fit_covariates(names: Sequence[str], columns: Columns) -> tuple[Covariate, ...]:
     """Return the encoding of the named training columns. It depends on no label."""
-    return tuple(map(_fit_covariate, names, select_columns(names, columns)))
+    return tuple(map(_fit_covariate, names, select_columns(names, columns), strict=True))
 
 
 def _fit_covariate(name: str, cells: list[str]) -> Covariate:
@@ -102,16 +109,20 @@ def encode_covariates(covariates: Sequence[Covariate], columns: Columns) -> NDAr
 
 
 def append_covariates(features: NDArray[np.float32], values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return `features` (samples, ..., features) with `values` (samples, width) at the end of the last axis."""
+    """Return `features` (samples, ..., features), followed on the last axis by `values` (samples, width)."""
     values = np.expand_dims(values, tuple(range(1, features.ndim - 1)))
     return np.concatenate([features, np.broadcast_to(values, (*features.shape[:-1], values.shape[-1]))], -1)
 
 
-def list_unknown_categories(covariates: Sequence[Covariate], columns: Columns) -> list[str]:
-    """Return a note for each covariate with values that its encoding lacks."""
+def check_columns(covariates: Sequence[Covariate], columns: Columns) -> list[str]:
+    """Return a note for each covariate with unknown categories. Raise `InputError` as encoding would."""
+    encode_covariates(covariates, columns)
+    notes = []
     all_cells = select_columns((covariate.name for covariate in covariates), columns)
-    return [
-        f"The covariate {covariate.name} has no category {format_list(sorted(unknown))}; such cells count as empty."
-        for covariate, cells in zip(covariates, all_cells, strict=True)
-        if covariate.levels and (unknown := set(cells).difference(covariate.levels, [""]))
-    ]
+    for covariate, cells in zip(covariates, all_cells, strict=True):
+        if covariate.levels and (unknown := sorted(set(cells).difference(covariate.levels, [""]))):
+            notes.append(
+                f"The covariate {covariate.name} has no category {format_list(unknown)}, so such cells "
+                "count as empty."
+            )
+    return notes

@@ -38,7 +38,10 @@ _SUBSETS = {
     "final_features": FeatureSubset({"final"}, 0.12),
     "outlier_features": FeatureSubset({"outlier"}, 0.28),
     "rank_features": FeatureSubset({"final", "depth"}, 1, is_ranked=True),
+    "covariate_features": FeatureSubset({"covariate"}, 0),
+    "joint_features": FeatureSubset({"final", "depth", "covariate"}, 0.72),
 }
+_COVARIATE_WEIGHT = 1 / 3  # In distances, relative to that of all image features.
 _RANK_INTERVAL_COUNT = 16
 _RANK_BATCH_SIZE = 4  # Intervals at once. More take more memory, and fewer take longer to export.
 _MAX_RANK_SAMPLE_COUNT = 4096
@@ -58,6 +61,10 @@ KERNEL_HEADS = {
     "kernel_outlier": KernelHead("outlier_features", gamma=0.2, penalty=0.05),
     "probe": KernelHead("final_features", gamma=0, penalty=0.2),
 }
+_HEADS = KERNEL_HEADS | {
+    "kernel_covariates": KernelHead("covariate_features", gamma=0.2, penalty=0.5),
+    "kernel_joint": KernelHead("joint_features", gamma=0.2, penalty=0.1),
+}
 
 
 class KernelHeads(HeadFamily):
@@ -69,12 +76,14 @@ class KernelHeads(HeadFamily):
 
         def fit_subset(subset: str) -> None:
             columns, scale = _select_columns(std, blocks, _SUBSETS[subset].roles)
+            if "covariate" in _SUBSETS[subset].roles:
+                scale = _rescale_covariates(std, blocks, columns, scale)
             standardization = {"columns": columns, "mean": mean[columns], "scale": scale}
             if _SUBSETS[subset].is_ranked:
                 standardization["knots"] = _compute_knots(standardization, features)
             solver = KernelSolver(problem, features, partial(_standardize, standardization))
             for name in names:
-                head = KERNEL_HEADS[name]
+                head = _HEADS[name]
                 if head.subset != subset:
                     continue
                 for result, solution in zip(results, solver.solve(head.gamma, head.penalty), strict=True):
@@ -84,12 +93,12 @@ class KernelHeads(HeadFamily):
             for result, fit in zip(results, problem.fits, strict=True):
                 result.parameters[subset] = standardization | {"support": solver.get_support(fit)}
 
-        for subset in dict.fromkeys(KERNEL_HEADS[name].subset for name in names):
+        for subset in dict.fromkeys(_HEADS[name].subset for name in names):
             fit_subset(subset)
         return results
 
     def predict(self, name: str, network: Network, parameters: ParameterGroups, features: Tensor) -> Tensor:
-        head = KERNEL_HEADS[name]
+        head = _HEADS[name]
         subset = parameters[head.subset]
         inputs = _standardize(subset, flatten_features(features.cpu()))
         support = subset["support"].float()
@@ -98,7 +107,7 @@ class KernelHeads(HeadFamily):
         return ((kernel.double() + 1) @ parameters[name]["coefficients"]).float()
 
     def list_parameter_groups(self, name: str) -> list[str]:
-        return [name, KERNEL_HEADS[name].subset]
+        return [name, _HEADS[name].subset]
 
     def estimate_seconds(
         self, names: Sequence[str], sample_count: int, feature_count: int, fold_count: int
@@ -107,7 +116,7 @@ class KernelHeads(HeadFamily):
             estimate_solver_seconds(
                 head_count, sample_count, _SUBSETS[subset].typical_fraction * feature_count, fold_count
             )
-            for subset, head_count in Counter(KERNEL_HEADS[name].subset for name in names).items()
+            for subset, head_count in Counter(_HEADS[name].subset for name in names).items()
         )
 
 
@@ -132,6 +141,21 @@ def _select_columns(
         (std[block] + 0.1 * std[block].mean() + 1e-6) * (len(block) / mean_width) ** 0.5 for block in selected
     ]
     return columns, torch.cat(scales)
+
+
+def _rescale_covariates(
+    std: Tensor, blocks: Sequence[FeatureBlock], columns: Tensor, scale: Tensor
+) -> Tensor:
+    """Return a scale that gives the covariates their weight, and that they share.
+
+    With a scale for each of its categories, one column would outweigh any numeric one.
+    """
+    is_covariate = torch.cat([torch.full((width,), role == "covariate") for role, width in blocks])[columns]
+    variances = (std[columns] / scale).square()
+    weight = _COVARIATE_WEIGHT * variances[~is_covariate].sum() + 1e-6
+    shared_scale = (std[columns][is_covariate].square().sum() / weight).sqrt() + 1e-6
+    scale = torch.where(is_covariate, shared_scale, scale)
+    return scale * (std[columns] / scale).square().mean().sqrt().clamp(min=1e-6)
 
 
 def _standardize(subset: HeadParameters, features: Tensor) -> Tensor:

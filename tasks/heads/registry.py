@@ -22,6 +22,7 @@ from tasks.heads.closed_form import CLOSED_FORMS, ClosedFormHeads
 from tasks.heads.kernel import KERNEL_HEADS, KernelHeads
 from tasks.heads.trees import ExtraTrees
 from tasks.models.network import Network
+from tasks.recipe import COVARIATE_HEADS
 from tasks.runtime.errors import InputError
 
 
@@ -69,18 +70,19 @@ HEADS: dict[str, HeadFamily] = {
     "linear": LinearHead(),
     **dict.fromkeys([*CLOSED_FORMS, "vote"], ClosedFormHeads()),
     "extra_trees": ExtraTrees(),
-    **dict.fromkeys(KERNEL_HEADS, KernelHeads()),
+    **dict.fromkeys([*KERNEL_HEADS, *COVARIATE_HEADS], KernelHeads()),
 }
 BUILTIN_HEADS = tuple(HEADS)
 
 
 def list_head_names() -> list[str]:
-    return list(HEADS)
+    """Return the heads that a recipe may name."""
+    return [head for head in HEADS if head not in COVARIATE_HEADS]
 
 
 def check_heads(heads: Iterable[str]) -> None:
     if unknown := [head for head in heads if head not in HEADS]:
-        raise InputError(f"Unknown head {unknown[0]!r} in heads. Choose from {', '.join(HEADS)}.")
+        raise InputError(f"Unknown head {unknown[0]!r} in heads. Choose from {', '.join(list_head_names())}.")
 
 
 def list_parameter_groups(heads: Iterable[str]) -> set[str]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tasks.backbones.pretrained import Weights
 from tasks.colorizations.builtin import colorize_dataset
+from tasks.data.covariates import append_covariates
 from tasks.data.dataset import Dataset
 from tasks.heads import HeadParameters, compute_head_logits, list_parameter_groups
 from tasks.inference.batches import CPU, get_device, map_batches
@@ -172,14 +173,17 @@ class FoldModels:
         heads: Sequence[str],
         device: torch.device,
         on_progress: Callable[[float], None] = lambda _: None,
+        covariates: NDArray[np.float32] | None = None,
     ) -> Outputs:
-        """Return the outputs for colorized samples."""
+        """Return the outputs for colorized samples. `covariates` is the result of `encode_covariates`."""
         pixels = as_tensor(channels)
         models = self.load_models(channels.shape[1])
 
         def compute_batch(index: int, network: Network, rows: slice) -> tuple[Tensor, Tensor]:
-            features = network.compute_tta_features(pixels[rows].to(get_device(network)))
-            return _apply_heads(models[index], heads, features.cpu())
+            features = network.compute_tta_features(pixels[rows].to(get_device(network))).cpu()
+            if covariates is not None:
+                features = as_tensor(append_covariates(features.numpy(), covariates[rows]))
+            return _apply_heads(models[index], heads, features)
 
         networks = [network for network, _ in models]
         return _join_outputs(heads, map_batches(compute_batch, networks, len(pixels), device, on_progress))

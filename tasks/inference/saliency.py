@@ -73,6 +73,7 @@ def _compute_maps(
     @torch.no_grad()
     def compute_batch(rows: Tensor) -> Tensor:
         features = torch.cat(list(map(compute_features, as_tensor(channels)[rows].to(device).split(1)))).cpu()
+        features = pad(features, (0, network.recipe.covariate_width))  # As for empty cells.
         logits = torch.stack(
             [weight * model.compute_logits(head, features) for head, weight in head_weights.items()]
         )

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 # "final" is the backbone's usual output; "depth" is any other statistic of a whole map or image.
-type FeatureRole = Literal["final", "depth", "outlier"]
+# A "covariate" block holds columns of the sheet.
+type FeatureRole = Literal["final", "depth", "outlier", "covariate"]
 
 DEPTH_COUNT = 4
 _OUTLIER_EXPONENT = 6

@@ -11,6 +11,7 @@ from tasks.heads.base import CHUNK_SIZE, NO_FOLD, Fit, FitProblem, FitResult, He
 from tasks.heads.registry import compute_head_logits, solve_problem
 from tasks.models.checkpoint import serialize_checkpoint
 from tasks.models.network import Network
+from tasks.models.pooling import FeatureBlock
 from tasks.models.reference import MAX_REFERENCE_COUNT, compute_embeddings, create_reference
 from tasks.recipe import Candidate
 from tasks.runtime.device import as_tensor
@@ -77,7 +78,7 @@ def fit_frozen_trials(
     class_weights = compute_class_weights(labels, split.class_count, recipe.balance)
     problem = FitProblem(
         features,
-        network.feature_blocks,
+        [*network.feature_blocks, FeatureBlock("covariate", recipe.covariate_width)],
         labels,
         class_weights,
         sample_folds,

@@ -16,7 +16,7 @@ backbones = ["resnet18"]
 folds = 2
 seed = 3
 method = "average_all"
-max_members = 3
+max_members = 4
 groups = 'p(\\d)_'
 [recipe]
 size = 16

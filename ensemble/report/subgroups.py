@@ -1,0 +1,116 @@
+"""The findings on the sheet's columns: scores by subgroup, confounders, and covariates' empty cells."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betaincinv
+
+from ensemble.arrays import Ints
+from ensemble.artifacts.columns import SplitName
+from ensemble.artifacts.guidance import Confounder, Guidance
+from ensemble.artifacts.schema import Ensemble
+from ensemble.guidance.confounders import is_categorical, predicts_label
+from ensemble.pool.pool import Pool
+from ensemble.report.findings import Finding
+from ensemble.report.results import Results
+from ensemble.scoring.metrics import METRICS, get_metric
+from tasks.data.covariates import normalize_cell, select_columns
+from tasks.runtime.text import format_count, format_list, get_natural_sort_key
+
+
+class SubgroupScore(NamedTuple):
+    row_count: int
+    score: float  # NaN for a subgroup with one class.
+    accuracy: float
+    low: float  # The 95% interval of `accuracy`.
+    high: float
+
+
+def build_subgroup_finding(
+    results: Mapping[SplitName, Results], ensemble: Ensemble, guidance: Guidance | None
+) -> Finding:
+    """Return a table for each categorical column, and a warning on the confounder with the largest drop."""
+    tables = {
+        header: _score_column(header, results, ensemble)
+        for header, cells in results["train"].columns.items()
+        if is_categorical(cells)
+    }
+    confounders = {}
+    if guidance:
+        metric = METRICS[guidance.metric].title
+        confounders = {item.column: _describe_confounder(item, metric) for item in guidance.confounders}
+    warnings = list(confounders.values())[:1]
+    if other_columns := list(confounders)[1:]:
+        warnings[0] += f" Further possible confounders, in the report: {format_list(other_columns)}."
+    return Finding(
+        warnings=warnings,
+        section="subgroups" if tables or confounders else "",
+        title="Subgroups",
+        values={"tables": tables, "confounders": confounders, "splits": list(results)},
+    )
+
+
+def _describe_confounder(confounder: Confounder, metric: str) -> str:
+    column = confounder.column
+    if confounder.unseen_score is None:
+        return (
+            f"The column {column} predicts the label, and these samples allow no score on unseen values of "
+            "it. Unless it is derived from the label, the score may measure that column instead."
+        )
+    return (
+        f"The column {column} predicts the label, and the images reveal it. {metric} of a linear probe: "
+        f"{confounder.score:.3f} on the run's folds, and {confounder.unseen_score:.3f} on unseen values of "
+        "that column. If new samples will have other values, name it in --groups for a new run."
+    )
+
+
+def _score_column(
+    header: str, results: Mapping[SplitName, Results], ensemble: Ensemble
+) -> list[tuple[str, dict[str, SubgroupScore]]]:
+    """Return each value of the column, with its score in each split that has it."""
+    names: dict[str, str] = {"": ""}  # The first spelling of each normalized value.
+    scores = defaultdict[str, dict[str, SubgroupScore]](dict)
+    for split, split_results in results.items():
+        rows_by_name = defaultdict(list)
+        for row, cell in enumerate(split_results.columns.get(header, ())):
+            rows_by_name[names.setdefault(normalize_cell(cell), cell)].append(row)
+        for name, rows in rows_by_name.items():
+            scores[name][split] = _score_rows(split_results, np.array(rows), ensemble)
+    return sorted(scores.items(), key=lambda item: get_natural_sort_key(item[0]))
+
+
+def _score_rows(results: Results, rows: Ints, ensemble: Ensemble) -> SubgroupScore:
+    metric = get_metric(ensemble, results.classes)
+    labels = results.labels[rows]
+    predicted = results.predicted[rows]
+    outcomes = predicted.astype(float)
+    if metric.uses_probabilities:
+        outcomes = metric.extract_outcomes(results.probabilities[rows], labels)
+    scored = np.array([name not in ensemble.unscored for name in results.classes])
+    score = metric.score_outcomes(outcomes, labels, scored) if np.ptp(labels) else np.nan
+    accuracy = float(np.mean(predicted == labels))
+    # Jeffreys' interval for the effective number of groups. A bootstrap of every subgroup would take seconds.
+    group_sizes = np.unique(results.groups[rows], return_counts=True)[1]
+    group_count = len(rows) ** 2 / np.square(group_sizes).sum()
+    low, high = betaincinv(accuracy * group_count + 0.5, (1 - accuracy) * group_count + 0.5, [0.025, 0.975])
+    return SubgroupScore(len(rows), score, accuracy, min(low, accuracy), max(high, accuracy))
+
+
+def list_empty_cell_warnings(pool: Pool, covariates: tuple[str, ...]) -> list[str]:
+    """Return a warning if a covariate's empty cells predict the label."""
+    if pool.folds is None:
+        return []
+    groups = np.arange(len(pool.labels)) if pool.groups is None else pool.groups
+    leaks = []
+    for name, cells in zip(covariates, select_columns(covariates, pool.columns), strict=True):
+        is_empty = np.equal(cells, "")
+        if predicts_label(is_empty.astype(int), pool.labels, pool.folds, groups):
+            leaks.append(f"{name} ({format_count(is_empty.sum(), 'cell')})")
+    if not leaks:
+        return []
+    return [
+        f"Empty cells predict the label in {format_list(leaks)}, so the score may reflect which samples were "
+        "documented. Remove such columns from --covariates, unless new samples will be documented alike."
+    ]

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from tasks.data.covariates import check_columns, encode_covariates, fit_covariates
+from tasks.runtime.errors import InputError
+
+COLUMNS = {"Age": ["10", "30,0", "NA", ""], "region": ["Face", "arm", "face ", ""], "same": ["a"] * 4}
+
+
+def test_numbers_are_standardized_and_missing_or_unknown_values_are_zero():
+    covariates = fit_covariates(["age", "region"], COLUMNS)
+    expected = [[-1, 0, 1], [1, 1, 0], [0, 0, 1], [0, 0, 0]]
+    np.testing.assert_array_equal(encode_covariates(covariates, COLUMNS), expected)
+    new_columns = {"REGION": ["leg"], "age": ["25"]}
+    np.testing.assert_array_equal(encode_covariates(covariates, new_columns), [[0.5, 0, 0]])
+    [note] = check_columns(covariates, new_columns)
+    assert "region has no category leg" in note
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "message"),
+    [
+        ("sex", COLUMNS, "lacks the covariates sex. It has the columns Age, region, same"),
+        ("sex", {}, "Give a sheet"),
+        ("same", COLUMNS, "same value for every sample"),
+        ("age", {"age": ["1", "2", "3", ">89"]}, "age holds numbers, but one cell is '>89'"),
+    ],
+)
+def test_an_unusable_column_is_named(name, columns, message):
+    with pytest.raises(InputError, match=message):
+        fit_covariates([name], columns)
