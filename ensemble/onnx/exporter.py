@@ -77,7 +77,7 @@ def write_onnx(bundle: Path) -> None:
     frame_count = classifier.record.encoding.channels
     examples = [torch.zeros(2, frame_count, shape.size, shape.size) for shape in module.shapes]
     model = _trace_module(module, examples, "The ensemble")
-    optimize(model)
+    optimize(model, num_iterations=1)  # A second pass takes as long, and runtimes optimize the graph again.
     for value, shape in zip(model.graph.inputs, module.shapes, strict=True):
         value.name = get_input_name(shape)
         value.shape = ir.Shape(["samples", frame_count, shape.size, shape.size])
