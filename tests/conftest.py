@@ -12,10 +12,26 @@ import pytest
 from hypothesis import settings
 from PIL import Image
 
-from tasks.runtime.cli import run_cli
+from tasks.runtime.cli import raise_gc_threshold, run_cli
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+raise_gc_threshold()
+
+SLOWEST_PATHS = "test_docs.py", "search", "gpu", "ensemble", "tasks/training"
+
+
+def pytest_collection_modifyitems(items):
+    """Run the slow files first, so that parallel workers finish at the same time."""
+    paths = [Path(__file__).parent / name for name in SLOWEST_PATHS]
+    items.sort(key=lambda item: [not item.path.is_relative_to(path) for path in paths])
+
+
+@pytest.fixture
+def single_core(monkeypatch):
+    """Limit this process and its children to one core: one job at a time, and one Ray worker to start."""
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "1")
+    monkeypatch.setattr("os.process_cpu_count", lambda: 1)
 
 
 @pytest.fixture(scope="session")

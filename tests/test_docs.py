@@ -52,7 +52,7 @@ def read_reduced_settings(preset, config, flags):
 
 
 @pytest.fixture
-def docs_directory(tmp_path, monkeypatch, write_stripes):
+def docs_directory(tmp_path, monkeypatch, write_stripes, single_core):
     """A working directory with the data that the pages name. A budgeted search ends at its first member."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("search.api.read_settings", read_reduced_settings)

@@ -38,7 +38,7 @@ def distinct_thread_count():
     torch.set_num_threads(original)
 
 
-@pytest.mark.usefixtures("distinct_thread_count")
+@pytest.mark.usefixtures("single_core", "distinct_thread_count")
 def test_a_search_on_arrays_preserves_the_callers_ray_and_process_state(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("search.postprocessing.student.MAX_EPOCHS", 1)
     frames, labels = create_stacks(48, 0)

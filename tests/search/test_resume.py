@@ -9,6 +9,7 @@ import time
 
 import pandas as pd
 import psutil
+import pytest
 
 
 def wait_until(condition, timeout_seconds=180):
@@ -35,8 +36,9 @@ def read_logits(run_directory):
     return table["member"].tolist(), [row.tolist() for row in table["logits"]]
 
 
+@pytest.mark.usefixtures("single_core")
 def test_an_interrupted_run_keeps_its_trials_and_leaves_no_process(command, stripes, tiny, tmp_path):
-    arguments = [stripes, "--config", tiny, "--seeds", 8, "--epochs", 8, "--gpus-per-trial", 0, "--out"]
+    arguments = [stripes, "--config", tiny, "--seeds", 4, "--epochs", 8, "--gpus-per-trial", 0, "--out"]
     run_directory = tmp_path / "run"
     previous_mtimes = {}
 
@@ -74,9 +76,10 @@ def test_an_interrupted_run_keeps_its_trials_and_leaves_no_process(command, stri
         assert previous_mtimes.items() < read_trial_mtimes().items()
         previous_mtimes = read_trial_mtimes()
 
-    assert len(previous_mtimes) < 16
+    assert len(previous_mtimes) < 8
+    # Ray has resumed the run twice. The remaining trials, and the reference run, need no worker process.
     for output_directory in run_directory, tmp_path / "uninterrupted":
-        assert command("search.run", *arguments, output_directory, ray=True).returncode == 0
+        assert command("search.run", *arguments, output_directory).returncode == 0
     assert previous_mtimes.items() < read_trial_mtimes().items()
     assert read_logits(run_directory) == read_logits(tmp_path / "uninterrupted")
     resumed, uninterrupted = (

@@ -54,7 +54,7 @@ recipe = { size = 16, epochs = 2, batch = 8, heads = ["linear", "centroid"] }
 pytestmark = pytest.mark.usefixtures("restore_plugin_tables")
 
 
-def test_a_plugin_goes_from_run_to_export_to_predict(command, write_stripes, tmp_path):
+def test_a_plugin_goes_from_run_to_export_to_predict(command, write_stripes, tmp_path, monkeypatch):
     def run_process(*arguments):
         code = f"import sys; sys.path += {sys.path!r}; from search.cli import main; main()"
         return subprocess.run(
@@ -78,7 +78,11 @@ def test_a_plugin_goes_from_run_to_export_to_predict(command, write_stripes, tmp
     assert result.returncode == 0, result.stderr
     assert command("ensemble.export", tmp_path / "run", "--out", tmp_path / "bundle", *plugin).returncode == 0
 
-    refused = run_process("predict", "bundle", "new")
+    for table, entries in plugins.get_plugins().items():
+        for name in entries:
+            del plugins._TABLES[table][name]
+    monkeypatch.chdir(tmp_path)
+    refused = command("ensemble.predict", "bundle", "new")
     assert refused.returncode == 2
     assert "the backbone 'tiny' and the head 'centroid', which this installation lacks" in refused.stderr
 

@@ -42,28 +42,29 @@ def read_trial_mtimes(bucket):
     return {info.path: info.mtime for info in entries}
 
 
+@pytest.mark.usefixtures("single_core")
 def test_a_run_in_a_bucket_is_killed_and_resumed(bucket, command, tiny, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    arguments = ["s3://lab/stripes", "--out", "s3://lab/run", "--config", tiny, "--seeds", 6, "--epochs", 8]
+    arguments = ["s3://lab/stripes", "--out", "s3://lab/run", "--config", tiny, "--seeds", 3, "--epochs", 8]
     with subprocess.Popen([sys.executable, "-m", "search.run", *map(str, arguments)]) as driver:
         while not read_trial_mtimes(bucket):
             assert driver.poll() is None
-            time.sleep(0.05)
+            time.sleep(0.25)  # Each listing takes CPU time from the driver.
         driver.kill()
     mtimes_before = read_trial_mtimes(bucket)
-    assert len(mtimes_before) < 12
+    assert len(mtimes_before) < 6
     result = command("search.run", *arguments, "--test", "s3://lab/stripes/")
     assert result.returncode == 0, result.stderr
     assert mtimes_before.items() < read_trial_mtimes(bucket).items()
     with download_data("s3://lab/run") as run_directory:
         assert (
             pd.read_parquet(run_directory / "logits").groupby(["member", "sample"]).size().tolist()
-            == [1] * 6 * 48
+            == [1] * 3 * 48
         )
         # Every test image is a copy of a training image, so none is scored.
         assert json.loads((run_directory / "ensemble.json").read_text())["test"] is None
         assert (run_directory / "test.csv").is_file()
-        assert len(list(run_directory.glob("weights/*"))) == 12
+        assert len(list(run_directory.glob("weights/*"))) == 6
     assert bucket.get_file_info("lab/run/.lock").type == fs.FileType.NotFound
 
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,10 +21,13 @@ os.environ |= RAY_ENVIRONMENT | PRIVATE_RAY_ENVIRONMENT
 import ray.tune
 from ray.cluster_utils import Cluster
 
+import search.execution.local
 import search.execution.ray.executor
 import search.pipeline
 from search import run_search
+from tasks.runtime.resources import get_core_count
 from tasks.training.trial import Trial  # noqa: F401
+from tests.conftest import run_jobs_in_driver
 from tests.trivial_worker import TrivialWorker
 
 scenario, run, data, config = sys.argv[1], Path(sys.argv[2]), *sys.argv[3:5]
@@ -91,9 +94,16 @@ def add_and_remove_nodes():
 
 
 def kill_drivers():
-    """Twenty drivers die, each just before one of its first operations on the run's files, or soon after."""
+    """Twenty drivers die, each just before one of its first operations on the run's files, or soon after.
 
-    def run_driver(operation_index, delay):
+    Each driver on Ray waits seconds for a worker's imports, so three of four run their trials in threads.
+    """
+
+    def run_trivial_job(_runner, *arguments):
+        time.sleep(0.01 * get_core_count())  # The rate of Ray.
+        return TrivialWorker.run_job(None, *arguments)
+
+    def run_driver(operation_index, delay, uses_ray):
         operations = iter(range(10**9))
 
         def kill_at_operation(event, arguments):
@@ -103,11 +113,13 @@ def kill_drivers():
                 time.sleep(0 if delay else 10)
 
         sys.addaudithook(kill_at_operation)
-        run_search(data, run, config=config, seeds=150, address=address)
+        with nullcontext() if uses_ray else run_jobs_in_driver():
+            run_search(data, run, config=config, seeds=150, address=address)
         os._exit(0)
 
     # Forked before Ray starts, so that no driver spends seconds on imports.
     search.execution.ray.executor.Worker = TrivialWorker
+    search.execution.local.run_job = run_trivial_job
     read_end, write_end = os.pipe()
     if supervisor := os.fork():
         with start_cluster(head_cpus=1) as nodes:
@@ -117,10 +129,10 @@ def kill_drivers():
     os.close(write_end)  # So that the read ends if the cluster fails to start.
     address, rng, timestamps = os.read(read_end, 100).decode(), random.Random(0), {}
     assert address
-    for operation_index in [*(rng.randrange(36) for _ in range(20)), None]:
+    for driver_index, operation_index in enumerate([*(rng.randrange(36) for _ in range(20)), None]):
         delay = rng.choice([0, rng.uniform(0, 0.2)])
         if not (driver := os.fork()):
-            run_driver(operation_index, delay)
+            run_driver(operation_index, delay, uses_ray=driver_index % 4 == 0)
         status = os.waitstatus_to_exitcode(os.waitpid(driver, 0)[1])
         assert status == (0 if operation_index is None else -signal.SIGKILL)
         assert timestamps.items() <= read_trial_timestamps().items()

@@ -57,7 +57,7 @@ def record_traffic(command):
 
 
 @pytest.fixture
-def run_monitored(tmp_path):
+def run_monitored(tmp_path, single_core):
     # A proxy on loopback would hide where a request goes, and offline mode would hide the request.
     excluded_suffixes = ("_PROXY", "_OFFLINE", "HF_ENDPOINT", "RAY_ADDRESS")
     environment = {

@@ -8,7 +8,7 @@ import pytest
 
 
 @pytest.fixture
-def run_grid(stripes, tiny, tmp_path):
+def run_grid(stripes, tiny, tmp_path, single_core):
     def run(*flags):
         environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "99"}
         command = [sys.executable, "-m", "search.run", stripes, "--config", tiny, "--out", tmp_path / "run"]
