@@ -19,7 +19,7 @@ def main(
     data: Annotated[
         Path,
         typer.Argument(
-            description="A directory of class directories, a label table, or a zip, .npz or Parquet file."
+            description="A directory of class directories, a sheet, or a zip, .npz or Parquet file."
         ),
     ],
     pictures: Annotated[

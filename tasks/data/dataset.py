@@ -1,15 +1,15 @@
-"""Decoding a manifest into resized stacks with labels, for both training and prediction."""
+"""The decoded samples of a manifest, with their labels and encoding, for training and prediction."""
 
 import statistics
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tasks.data.batch_decoding import concatenate_stacks, decode_again, decode_samples
 from tasks.data.checks import (
     find_fold_column_problems,
     list_duplicate_notes,
@@ -18,9 +18,9 @@ from tasks.data.checks import (
 )
 from tasks.data.color_mode import ColorMode, fit_color_mode
 from tasks.data.decoding import decode_stack
-from tasks.data.metadata import SampleMetadata, find_format_mismatches, read_sample
+from tasks.data.metadata import SampleMetadata
 from tasks.data.resize import Shape
-from tasks.data.sample_cache import DecodingResult, SampleCache
+from tasks.data.sample_cache import SampleCache
 from tasks.discovery.layout import Description, Layout
 from tasks.discovery.sample import Sample
 from tasks.discovery.scan import Manifest, create_input_error, list_samples
@@ -34,9 +34,8 @@ from tasks.formats.encoding import (
 )
 from tasks.formats.limits import MAX_CLASSES
 from tasks.formats.pixels import Pixels
-from tasks.io.spool import ArrayHandle, Spool, concatenate_out_of_core
+from tasks.io.spool import Spool
 from tasks.runtime.errors import InputError
-from tasks.runtime.parallel import map_in_processes
 from tasks.runtime.text import format_list, get_natural_sort_key
 
 _THUMBNAIL_SHAPE = Shape(48, "squash")
@@ -54,7 +53,7 @@ class Dataset:
     stacks: dict[Shape, Pixels]  # The shapes that were decoded in advance; see `read_stacks`.
     encoding: Encoding
     notes: list[str] = field(default_factory=list)
-    folds: list[str] | None = None  # from the fold column of a label table
+    folds: list[str] | None = None  # from the fold column of a sheet
     sizes: list[tuple[int, int]] = field(default_factory=list)  # width and height before resizing
     skipped: dict[str, str] = field(default_factory=dict)  # file, directory or row → reason
     color_modes: list[ColorMode | None] = field(default_factory=list)  # None for a blank sample
@@ -70,17 +69,9 @@ class Dataset:
         if not self.samples:
             raise InputError(f"The files of {format_list(self.ids)} are needed. Run the search with them.")
         indices = range(len(self.ids)) if rows is None else rows.tolist()
-        with Spool() as spool:
-            handles = []
-            results = _read_samples([self.samples[index] for index in indices], [shape])
-            for index, result in zip(indices, results, strict=True):
-                if isinstance(result, str) or result[0].digest != self.digests[index]:
-                    raise InputError(
-                        f"{self.samples[index].display_path} has changed or vanished since the command "
-                        "started. Repeat the command."
-                    )
-                handles.append(spool.write_array(result[1][0]))
-            return _concatenate_stacks(spool, handles, self.encoding.channels)
+        samples = [self.samples[index] for index in indices]
+        digests = [self.digests[index] for index in indices]
+        return decode_again(samples, digests, shape, self.encoding.channels)
 
     @cached_property
     def median_side(self) -> int:
@@ -95,12 +86,6 @@ class Dataset:
     def color_mode(self) -> ColorMode | None:
         """Return the mode that a run on this data expects of new images, or None if it accepts both."""
         return fit_color_mode(self.color_modes, self.labels) if self.color_modes else None
-
-
-class _DecodedSample(NamedTuple):
-    sample: Sample
-    metadata: SampleMetadata
-    handles: list[ArrayHandle]  # one per shape
 
 
 def load_dataset(
@@ -133,7 +118,7 @@ def load_valid_samples(
     has_labels = any(sample.label for sample in manifest.samples)  # Thumbnails only serve scores.
     decoded_shapes = list(dict.fromkeys([*shapes, _THUMBNAIL_SHAPE] if has_labels else shapes))
     with Spool() as spool:
-        valid_samples, problems = _decode_samples(manifest, decoded_shapes, reference_encoding, spool, cache)
+        valid_samples, problems = decode_samples(manifest, decoded_shapes, reference_encoding, spool, cache)
         if not valid_samples:
             return None, problems
         if reference_encoding is None:
@@ -144,7 +129,7 @@ def load_valid_samples(
         frame_count, bits, is_single_image = sample_metadata[0].format
         handles_by_shape = zip(decoded_shapes, zip(*handles, strict=True), strict=True)
         stacks = {
-            shape: _concatenate_stacks(spool, shape_handles, frame_count)
+            shape: concatenate_stacks(spool, shape_handles, frame_count)
             for shape, shape_handles in handles_by_shape
         }
     digests = [metadata.digest for metadata in sample_metadata]
@@ -190,68 +175,14 @@ def _find_class_count_problem(manifest: Manifest) -> str | None:
     if len(classes) == 1:
         return (
             f"{manifest.data_path} has only one class, {classes.pop()!r}; at least two are needed. "
-            "Pass a directory with one subdirectory per class or a label table with all classes, or capture "
-            "the class in each path with --labels."
+            "Pass the directory whose subdirectories are the classes, or a sheet with all classes, or "
+            "capture the class in each path with --labels."
         )
     if len(classes) > MAX_CLASSES:
         return (
             f"{manifest.data_path} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}. Merge classes."
         )
     return None
-
-
-def _read_samples(
-    samples: Sequence[Sample], shapes: list[Shape], cache: SampleCache | None = None
-) -> Iterator[DecodingResult]:
-    if images := [sample.image for sample in samples if sample.image]:
-        return map(partial(read_sample, shapes), images)
-    files = [list(map(str, sample.files)) for sample in samples]
-    return (
-        cache.read_samples(shapes, files) if cache else map_in_processes(partial(read_sample, shapes), files)
-    )
-
-
-def _decode_samples(
-    manifest: Manifest,
-    shapes: list[Shape],
-    reference_encoding: Encoding | None,
-    spool: Spool,
-    cache: SampleCache | None,
-) -> tuple[list[_DecodedSample], list[str]]:
-    """Decode the samples into `spool`, and return the valid ones and the problems."""
-    problems = list(manifest.diagnostics.problems)
-    decoded_samples = []
-    for sample, result in zip(manifest.samples, _read_samples(manifest.samples, shapes, cache), strict=True):
-        if isinstance(result, str):
-            problems += result.splitlines()
-        else:
-            decoded_samples.append(_DecodedSample(sample, result[0], list(map(spool.write_array, result[1]))))
-    if not decoded_samples:
-        return [], problems
-
-    has_inferred_frames = manifest.diagnostics.has_inferred_frames and reference_encoding is None
-    if has_inferred_frames:
-        ambiguous_samples = [
-            sample
-            for sample, metadata, _ in decoded_samples
-            if sample.is_directory
-            and (metadata.has_discarded_color or metadata.format.frame_count > len(sample.files))
-        ]
-        problems += [
-            f"{sample.display_path} contains colour images or stacks, which may be one sample's frames or "
-            "separate images. Pass --subfolders frames or --subfolders images."
-            for sample in ambiguous_samples[:1]
-        ]
-    mismatches = find_format_mismatches(
-        [entry.metadata.format for entry in decoded_samples], reference_encoding
-    )
-    has_directories = any(sample.is_directory for sample in manifest.samples) and reference_encoding is None
-    hint = " For subdirectories of separate images, pass --subfolders images." if has_directories else ""
-    problems += [
-        f"{decoded_samples[index].sample.display_path} {message}{hint}"
-        for index, message in mismatches.items()
-    ]
-    return [entry for index, entry in enumerate(decoded_samples) if index not in mismatches], problems
 
 
 def _get_frame_kind(manifest: Manifest, is_single_image: bool) -> FrameKind:
@@ -279,13 +210,6 @@ def _list_pixel_notes(
 
 def _get_complete_column(values: list[str | None]) -> list[str] | None:
     return None if None in values else list(filter(None, values))
-
-
-def _concatenate_stacks(spool: Spool, handles: Sequence[ArrayHandle], frame_count: int) -> Pixels:
-    dtype = np.result_type(*{handle.dtype for handle in handles})
-    shape = (1, frame_count, *handles[0].shape[1:])
-    parts = (np.broadcast_to(spool.read_array(handle).astype(dtype, copy=False), shape) for handle in handles)
-    return concatenate_out_of_core(parts, len(handles))
 
 
 def read_stack(path: Path) -> tuple[Pixels, Encoding]:

@@ -3,9 +3,11 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tasks.data.color_mode import find_color_problems, format_color_mismatches
 from tasks.data.dataset import Dataset
+from tasks.discovery.layout import Description
 from tasks.runtime.text import format_count, format_list, get_natural_sort_key
 
 
@@ -26,7 +28,26 @@ def format_dataset(dataset: Dataset) -> str:
         f"{format_count(len(dataset.ids), 'sample')}: {encoding.bits}-bit {description}, {size}, {groups}",
         f"{format_count(len(dataset.classes), 'class')}: {classes}",
     ]
+    if dataset.description and dataset.description.sources:
+        lines += _format_sources(dataset.description)
     return "\n".join(lines + format_skipped(dataset.skipped) + [f"Note: {note}" for note in dataset.notes])
+
+
+def _format_sources(description: Description) -> list[str]:
+    """Return one line for each part of the data, with its source."""
+    defaults = dict.fromkeys(("files", "labels", "groups", "splits"), "none")
+    sources = defaults | {"channels": "the stored order"} | description.sources
+    if description.where:
+        sources["files"] += f", where {', '.join(description.where)}"
+    return [f"  {f'{part}:':<10}{source}" for part, source in sources.items()]
+
+
+def add_group_source(dataset: Dataset, source: str) -> Dataset:
+    """Return `dataset` with `source` in its description, if its groups were inferred after the listing."""
+    if not (source and dataset.groups and dataset.description):
+        return dataset
+    sources = {"groups": source} | dataset.description.sources
+    return replace(dataset, description=dataset.description.model_copy(update={"sources": sources}))
 
 
 def format_skipped(skipped: Mapping[str, str]) -> list[str]:

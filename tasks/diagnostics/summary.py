@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tasks.data.checks import find_duplicates
 from tasks.data.dataset import Dataset, load_valid_samples
-from tasks.data.description import find_test_problems, format_dataset, list_overlap_notes
+from tasks.data.description import add_group_source, find_test_problems, format_dataset, list_overlap_notes
 from tasks.discovery.containers.staging import restore_paths
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import Manifest, list_samples
@@ -28,7 +28,6 @@ class DataSummary:
     train: Dataset | None = None  # Only the valid samples.
     test: Dataset | None = None
     overlap_notes: list[str] = field(default_factory=list)
-    sources: dict[str, str] = field(default_factory=dict)  # As in `Description`.
 
     def format_text(self) -> str:
         """Return the summary as text, with long lists truncated. Requires `train`."""
@@ -65,7 +64,7 @@ class DataSummary:
                 "width": {"min": min(widths), "max": max(widths)},
                 "height": {"min": min(heights), "max": max(heights)},
                 "groups": len(set(train.groups)) if train.groups else None,
-                "sources": self.sources,
+                "sources": train.description and train.description.sources,
                 "duplicates": [
                     [train.ids[index] for index in indices] for indices in find_duplicates(train.digests)
                 ],
@@ -96,13 +95,11 @@ def _load_summary(data: Path, layout: Layout) -> DataSummary:
     except InputError as error:
         return DataSummary([str(error)])
     train, problems = load_valid_samples(manifest, shapes=())
-    sources = dict(manifest.description.sources)
     grouping = None
     grouped_train = train
     if train and not problems:
         grouped_train, grouping = infer_groups(train, _FOLD_COUNT, use_metadata=layout.groups is None)
-        if grouped_train.groups and not train.groups:
-            sources["groups"] = grouping.describe()
+        grouped_train = add_group_source(grouped_train, grouping.describe())
     test = None
     notes = []
     if train and manifest.test:
@@ -112,7 +109,7 @@ def _load_summary(data: Path, layout: Layout) -> DataSummary:
         problems += find_test_problems(train, test)
         test = replace(test, groups=read_groups(grouping, test))
         notes = list_overlap_notes(replace(train, groups=read_groups(grouping, train)), test)
-    return DataSummary(problems, manifest, grouped_train, test, notes, sources)
+    return DataSummary(problems, manifest, grouped_train, test, notes)
 
 
 def _count_samples(dataset: Dataset) -> dict[str, object]:

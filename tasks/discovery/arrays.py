@@ -41,21 +41,19 @@ def list_given_samples(
     columns = _format_values(labels, "label", len(items)), _format_values(groups, "group", len(items))
     for index, (item, label, group) in enumerate(zip(items, *columns, strict=True)):
         if is_path_list:
-            sample = _find_sample(Path(item), encoding)
-            sample = replace(
-                sample, id=Path(item).as_posix() if label else str(index), label=label, group=group
-            )
+            sample_id = Path(item).as_posix() if label else str(index)
+            sample = replace(_find_sample(Path(item), encoding), id=sample_id, label=label, group=group)
         else:
             sample = Sample(str(index), (), label, group, image=convert_to_image(item, index))
         if samples.setdefault(sample.id, sample) != sample:
             raise InputError(f"{sample.id} is listed twice, with different labels or groups. Keep one.")
-    return create_manifest(Path("The data"), list(samples.values()), [], listing, encoding)
+    return create_manifest(Path("The data"), list(samples.values()), listing)
 
 
 def _find_sample(path: Path, encoding: Encoding | None) -> Sample:
     listing = Listing(Layout(subfolders=None if encoding else "frames"), False, encoding)
     samples = list_source_samples(path, listing)
-    if len(samples) != 1 or listing.diagnostics.problems:
+    if len(samples) != 1 or listing.problems:
         raise InputError(f"{path} is not one sample. List files, or directories of frames.")
     return samples[0]
 
@@ -64,9 +62,7 @@ def _format_values(values: Collection[object] | None, noun: str, count: int) -> 
     if values is None:
         return [None] * count
     if len(values) != count:
-        raise InputError(
-            f"There are {count:,} samples, but {len(values):,} {noun}s. Pass one {noun} per sample."
-        )
+        raise InputError(f"There are {count:,} samples, but {len(values):,} {noun}s. Pass one per sample.")
     for index, value in enumerate(values):
         if value is None or str(value) in ("", "<NA>") or value != value:  # NaN differs from itself.
             raise InputError(f"Sample {index} has no {noun}. Give each sample one.")

@@ -3,11 +3,11 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 from tasks.discovery.frames import WORD_PATTERN, strip_identifier
-from tasks.discovery.layout import Layout
-from tasks.discovery.sample import Diagnostics, Sample
+from tasks.discovery.sample import Listing, Sample, group_samples, select_probes
 from tasks.formats.derived import is_mask, is_smaller
 from tasks.runtime.parallel import map_in_processes
 from tasks.runtime.text import format_list
@@ -18,17 +18,16 @@ MASK_PATTERN = re.compile(rf"(?:{_MASK_WORDS})(?![a-z])")
 # A whole directory name, or a part of a file name.
 _ROLE_PATTERN = re.compile(rf"(?<![^/])(?:{_ROLE_WORDS})/|(?:{_ROLE_WORDS})(?![a-z])(?!.*/)")
 _SUFFIX_PATTERN = re.compile(r"(?:\.ome|\.nii)?\.\w+$|$")
-_PROBE_COUNT = 5
 _MAX_ROLE_COUNT = 16  # Of one image. The limit keeps the pairing linear.
 
 
-def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagnostics) -> list[Sample]:
+def skip_derived_images(files: list[Sample], listing: Listing) -> list[Sample]:
     """Return `files` without the masks and thumbnails of other files, which are recorded as skipped."""
+    layout = listing.layout
     if layout.subfolders == "frames" or "mask" in (layout.stack or "").lower():
         return files
-    roles = _assign_roles(files)
-    derived: dict[str, str] = {}
-    for role, pairs in roles.items():
+    derived_ids = set()
+    for role, pairs in _assign_roles(files).items():
         paired = [(file, others) for file, others in pairs if others]
         is_named_mask = bool(MASK_PATTERN.search(role.rpartition(".")[0]))
         is_named = is_named_mask or "thumb" in role
@@ -36,7 +35,7 @@ def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagno
         if not paired or (2 * len(paired) <= len(pairs) if is_named else layout.stack and role[0] != "."):
             continue
         noun = "thumbnail" if is_named and not is_named_mask else "mask"
-        probes = paired[:: max(1, len(paired) // _PROBE_COUNT)]
+        probes = select_probes(paired)
         confirmed_count = sum(
             any(is_smaller(file.files[0], path) for path in others)
             if noun == "thumbnail"
@@ -45,21 +44,30 @@ def skip_derived_images(files: list[Sample], layout: Layout, diagnostics: Diagno
         )
         if 2 * confirmed_count <= len(probes):
             if is_named:
-                diagnostics.notes.append(
+                listing.notes.append(
                     f"Named like {noun}s, but used because their pixels are not those of {noun}s: "
                     f"{format_list(file.id for file, _ in paired)}. To omit them, pass --exclude."
                 )
-        elif is_named:
-            derived |= {file.id: noun for file, _ in pairs}
-        else:  # Without the evidence of a name, the pixels of each file decide.
-            results = map_in_processes(is_mask, [file.files[0] for file, _ in paired])
-            derived |= {file.id: noun for (file, _), result in zip(paired, results, strict=True) if result}
-    diagnostics.skipped |= {
-        str(file.display_path): f"a {derived[file.id]} of another image"
-        for file in files
-        if file.id in derived
-    }
-    return [file for file in files if file.id not in derived]
+            continue
+        derived = [file for file, _ in (pairs if is_named else paired)]
+        if not is_named:  # Without the evidence of a name, the pixels of each file decide.
+            derived = list(compress(derived, map_in_processes(is_mask, [file.files[0] for file in derived])))
+        listing.skip_samples(derived, f"a {noun} of another image")
+        derived_ids |= {file.id for file in derived}
+    return [file for file in files if file.id not in derived_ids]
+
+
+def find_mask_of_other_class(samples: list[Sample]) -> Sample | None:
+    """Return a sample of a class whose files look like masks, and are named like photos of other classes."""
+    names = {s.id: _ROLE_PATTERN.sub("", s.files[0].stem.lower()).strip("-_ ") for s in samples}
+    namesakes = group_samples(samples, lambda sample: names[sample.id])
+
+    def is_paired_mask(sample: Sample) -> bool:
+        others = [other.files[0] for other in namesakes[names[sample.id]] if other.label != sample.label]
+        return bool(others) and is_mask(sample.files[0]) and not all(map(is_mask, select_probes(others)))
+
+    classes = group_samples(samples, lambda sample: sample.label).values()
+    return next((members[0] for members in classes if all(map(is_paired_mask, select_probes(members)))), None)
 
 
 def _assign_roles(files: Sequence[Sample]) -> dict[str, list[tuple[Sample, list[Path]]]]:

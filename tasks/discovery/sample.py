@@ -1,6 +1,7 @@
 """An undecoded sample, and the state of one listing of samples."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tasks.discovery.layout import Description, Layout
 from tasks.formats.encoding import Encoding
 from tasks.formats.memory import MemoryImage
 
+EXCLUDED_REASON = "matches --exclude"
 UNLABELLED_REASON = "no label"
 
 
@@ -17,13 +19,19 @@ class Sample:
     files: tuple[Path, ...]  # in the order of their frames
     label: str | None = None
     group: str | None = None
-    fold: str | None = None  # as written in the label table
-    split: str | None = None  # as written in the path or the label table
+    fold: str | None = None  # as written in the sheet
+    split: str | None = None  # as written in the path or the sheet
+    levels: tuple[str, ...] = field(default=(), compare=False)  # Its directories, other than the split's.
     is_directory: bool = False
     is_series: bool = False  # The files are DICOM slices, in order of position.
-    channels: tuple[str, ...] = ()  # The table column of each file, if there are several.
-    cells: Mapping[str, str] | None = field(default=None, compare=False)  # The row of the label table.
+    channels: tuple[str, ...] = ()  # The sheet's column of each file, if there are several.
+    cells: Mapping[str, str] | None = field(default=None, compare=False)  # The whole row of the sheet.
     image: MemoryImage | None = None  # Replaces `files` for an array.
+
+    @property
+    def parent_id(self) -> str:
+        """Return the directory part of the id, which is "" at the root."""
+        return self.id.rpartition("/")[0]
 
     @property
     def display_path(self) -> Path:
@@ -33,7 +41,19 @@ class Sample:
         return self.files[0].parent if self.is_directory else self.files[0]
 
 
-@dataclass
+def group_samples[K](samples: Iterable[Sample], get_key: Callable[[Sample], K]) -> dict[K, list[Sample]]:
+    samples_by_key = defaultdict(list)
+    for sample in samples:
+        samples_by_key[get_key(sample)].append(sample)
+    return samples_by_key
+
+
+def select_probes[T](items: Sequence[T]) -> Sequence[T]:
+    """Return a few evenly spaced items, for a test that would be slow on all."""
+    return items[:: max(1, len(items) // 7)]
+
+
+@dataclass(kw_only=True)
 class Diagnostics:
     """Skipped inputs, notes and problems. Problems are collected so that all are reported together."""
 
@@ -42,16 +62,20 @@ class Diagnostics:
     problems: list[str] = field(default_factory=list)
     has_inferred_frames: bool = False  # True if only file names indicate that subdirectories are stacks.
 
+    def skip_samples(self, samples: Iterable[Sample], reason: str) -> None:
+        for sample in samples:
+            self.skipped.setdefault(str(sample.display_path), reason)
 
-@dataclass(frozen=True)
-class Listing:
+
+@dataclass
+class Listing(Diagnostics):
     """The inputs of one listing, and the diagnostics and the description that it fills in."""
 
     layout: Layout
     labelled: bool = True
     encoding: Encoding | None = None  # Of the run, for test data and prediction.
+    stored_encoding: Encoding | None = None  # Of the run that training data continues.
     training: Description = field(default_factory=Description)  # Its columns apply if they exist.
-    diagnostics: Diagnostics = field(default_factory=Diagnostics)
     description: Description = field(default_factory=Description)
 
     @property

@@ -1,150 +1,89 @@
 """Listing the image files under a directory, and recording why each other file is skipped."""
 
 import os
-from collections import Counter, defaultdict
 from collections.abc import Container
 from pathlib import Path
 
-from tasks.discovery.exclusion import EXCLUDED_REASON, PathPredicate
-from tasks.discovery.sample import Diagnostics, Sample
-from tasks.formats.registry import (
-    DICOM,
-    IMAGE_SUFFIXES,
-    READERS,
-    SIGNATURE_LENGTH,
-    find_reader_by_name,
-    find_unsupported_format,
-)
-from tasks.runtime.text import format_count, format_list, get_natural_sort_key, normalize_unicode
+from tasks.discovery.sample import EXCLUDED_REASON, Listing, Sample
+from tasks.formats import registry
+from tasks.runtime.text import get_natural_sort_key, normalize_unicode
 
 NOT_IMAGE_REASON = "not an image"
-_SYSTEM_NAMES = frozenset(
-    {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "dicomdir"}
-)
-_ZARR_METADATA_NAMES = frozenset({".zgroup", ".zarray", "zarr.json"})
-_COPY_SUFFIXES = tuple(
-    suffix for reader in READERS if not reader.is_often_converted for suffix in reader.suffixes
-)
+_SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "dicomdir"}
+_ZARR_METADATA_NAMES = {".zgroup", ".zarray", "zarr.json"}
+_COPY_SUFFIXES = sum((reader.suffixes for reader in registry.READERS if not reader.is_often_converted), ())
 
 
 def is_image_name(name: str) -> bool:
     """Return whether `name` has the suffix of a supported image format."""
-    return name.lower().endswith(IMAGE_SUFFIXES)
+    return name.lower().endswith(registry.IMAGE_SUFFIXES)
 
 
 def is_image_file(path: Path) -> bool:
-    """Return whether `path` has the suffix of a supported format, or is a DICOM file without a suffix."""
-    return is_image_name(path.name) or _is_dicom_without_suffix(path)
-
-
-def get_conversion_advice(name: str) -> str | None:
-    """Return the format's name and conversion instructions if `name` has an unsupported image format."""
-    file_format = find_unsupported_format(name)
-    return file_format.advice if file_format else None
-
-
-def list_image_files(
-    root: Path, diagnostics: Diagnostics, *, recursive: bool = True, is_excluded: PathPredicate | None = None
-) -> list[Sample]:
-    """Return one unlabelled sample per image file, in natural order. Symbolic links are followed.
-
-    A Zarr directory counts as one file, and may be `root` itself.
-    """
-    samples: list[Sample] = []
-    other_paths: list[Path] = []
-
-    def add_file(path: Path, sample_id: str, sibling_names: Container[str]) -> None:
-        reader = find_reader_by_name(sample_id)  # Parsing `path` for its name is slow.
-        if reader and not reader.is_often_converted:
-            samples.append(Sample(sample_id, (path,)))
-            return
-        unsupported_format = find_unsupported_format(path.name)
-        is_readable = reader is not None or _is_dicom_without_suffix(path)
-        if not is_readable and not (unsupported_format and unsupported_format.is_always_image):
-            other_paths.append(path)
-            diagnostics.skipped[str(path)] = (
-                f"{unsupported_format.name} files are not read" if unsupported_format else NOT_IMAGE_REASON
-            )
-        elif _has_converted_copy(path.name, sibling_names):
-            diagnostics.skipped[str(path)] = "a converted copy exists"
-        elif unsupported_format:
-            diagnostics.problems.append(f"{path} has an unsupported format. {unsupported_format.advice}")
-        else:
-            samples.append(Sample(sample_id, (path,)))
-
-    def visit_directory(directory: Path, prefix: str, ancestors: frozenset[Path]) -> None:
-        if (resolved_path := directory.resolve()) in ancestors:
-            diagnostics.skipped[str(directory)] = "a symbolic link to an ancestor directory"
-            return
-        try:
-            entries = sorted(os.scandir(directory), key=lambda entry: get_natural_sort_key(entry.name))
-        except OSError as error:
-            diagnostics.problems.append(f"{directory} cannot be opened: {error.strerror}.")
-            return
-        names = {entry.name.lower() for entry in entries}
-        if names & _ZARR_METADATA_NAMES:
-            samples.append(Sample(prefix[:-1] or normalize_unicode(resolved_path.name), (directory,)))
-            return
-        initial_count = len(samples)
-        for entry in entries:
-            name = entry.name
-            if name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES:
-                diagnostics.skipped[entry.path] = "a hidden or system file"
-            elif is_excluded and is_excluded(prefix + normalize_unicode(name)):
-                diagnostics.skipped[entry.path] = EXCLUDED_REASON
-            elif name.encode(errors="replace").decode() != name:
-                diagnostics.problems.append(f"The name of {entry.path!a} is not valid Unicode. Rename it.")
-            elif not entry.is_dir() or name.lower().endswith(".zarr"):
-                add_file(directory / name, prefix + normalize_unicode(name), names)
-            elif recursive:
-                visit_directory(
-                    directory / name, f"{prefix}{normalize_unicode(name)}/", ancestors | {resolved_path}
-                )
-        if prefix and len(samples) == initial_count:
-            diagnostics.skipped[str(directory)] = "a directory without images"
-
-    visit_directory(root, "", frozenset())
-    if other_paths and not samples:
-        diagnostics.problems += _describe_other_files(root, other_paths)
-    return samples
-
-
-def _is_dicom_without_suffix(path: Path) -> bool:
-    """Return whether `path` is a DICOM file with a name such as IM0001, or a UID such as 1.2.840.7."""
-    if (path.suffix and not path.suffix[-1].isdecimal()) or not path.is_file():
-        return False
+    """Return whether `path` has a supported suffix, or is DICOM with a name such as IM0001 or 1.2.840.7."""
+    if is_image_name(path.name) or (path.suffix and not path.suffix[-1].isdecimal()) or not path.is_file():
+        return is_image_name(path.name)
     try:
         with path.open("rb") as file:
-            return DICOM.matches_header(file.read(SIGNATURE_LENGTH))
+            return registry.DICOM.matches_header(file.read(registry.SIGNATURE_LENGTH))
     except OSError:
         return False
 
 
-def _has_converted_copy(name: str, sibling_names: Container[str]) -> bool:
-    """Return whether the lowercase `sibling_names` include `name` with the suffix of a common format."""
-    name = name.lower()
-    return any(
-        stem + suffix in sibling_names
-        for stem in (name, Path(name.removesuffix(".gz")).stem)
-        for suffix in (".ome.tif", ".ome.tiff", *_COPY_SUFFIXES)
-    )
+def is_system_name(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
-def _describe_other_files(root: Path, paths: list[Path]) -> list[str]:
-    """Return problems that name the formats of `paths`, the only files under `root`."""
-    paths_by_advice = defaultdict(list)
-    for path in paths:
-        if advice := get_conversion_advice(path.name):
-            paths_by_advice[advice].append(path)
-    if paths_by_advice:
-        return [
-            f"{root} contains {format_count(len(files), 'file')} of an unsupported format, "
-            f"such as {files[0]}. {advice}"
-            for advice, files in paths_by_advice.items()
-        ]
-    counts = Counter(path.suffix.lower() or "no suffix" for path in paths)
-    suffixes = format_list(f"{suffix} ({count:,})" for suffix, count in counts.most_common())
-    return [
-        f"{root} contains no usable images, only files of other formats: {suffixes}. "
-        "Check the path, or convert them to TIFF or PNG."
-    ]
+def list_image_files(
+    directory: Path, listing: Listing, prefix: str = "", *ancestors: Path, recursive: bool = True
+) -> list[Sample]:
+    """Return one unlabelled sample per image file, in natural order. Each id starts with `prefix`.
+
+    Symbolic links are followed. A Zarr directory counts as one file, and may be `directory` itself.
+    """
+    if (resolved_path := directory.resolve()) in ancestors:
+        listing.skipped[str(directory)] = "a symbolic link to an ancestor directory"
+        return []
+    try:
+        entries = sorted(os.scandir(directory), key=lambda entry: get_natural_sort_key(entry.name))
+    except OSError as error:
+        listing.problems.append(f"{directory} cannot be opened: {error.strerror}.")
+        return []
+    names = {entry.name.lower() for entry in entries}
+    if names & _ZARR_METADATA_NAMES:
+        return [Sample(prefix[:-1] or normalize_unicode(resolved_path.name), (directory,))]
+    samples = []
+    for entry in entries:
+        path = directory / entry.name
+        sample_id = prefix + normalize_unicode(entry.name)
+        if is_system_name(entry.name):
+            listing.skipped[str(path)] = "a hidden or system file"
+        elif listing.layout.is_excluded(sample_id):
+            listing.skipped[str(path)] = EXCLUDED_REASON
+        elif entry.name.encode(errors="replace").decode() != entry.name:
+            listing.problems.append(f"The name of {entry.path!a} is not valid Unicode. Rename it.")
+        elif not entry.is_dir() or entry.name.lower().endswith(".zarr"):
+            # Parsing `path` is slow, so the name decides for the common formats.
+            if entry.name.lower().endswith(_COPY_SUFFIXES) or _check_file(path, names, listing):
+                samples.append(Sample(sample_id, (path,)))
+        elif recursive:
+            samples += list_image_files(path, listing, f"{sample_id}/", *ancestors, resolved_path)
+    if prefix and not samples:
+        listing.skipped[str(directory)] = "a directory without images"
+    return samples
+
+
+def _check_file(path: Path, sibling_names: Container[str], listing: Listing) -> bool:
+    """Return whether a file of a less common format is a sample, and otherwise record why it is not."""
+    other = registry.find_unsupported_format(path.name)
+    stems = path.name.lower(), Path(path.name.lower().removesuffix(".gz")).stem
+    suffixes = ".ome.tif", ".ome.tiff", *_COPY_SUFFIXES
+    if not (is_image_file(path) or (other and other.is_always_image)):
+        listing.skipped[str(path)] = f"{other.name} files are not read" if other else NOT_IMAGE_REASON
+    elif any(stem + suffix in sibling_names for stem in stems for suffix in suffixes):
+        listing.skipped[str(path)] = "a converted copy exists"
+    elif other:
+        listing.problems.append(f"{path} has an unsupported format. {other.advice}")
+    else:
+        return True
+    return False

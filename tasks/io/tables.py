@@ -6,12 +6,17 @@ import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tasks.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
 
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xls", ".ods"})
 TABLE_SUFFIXES = WORKBOOK_SUFFIXES | {".csv", ".tsv", ".parquet", ".jsonl", ".ndjson", ".json"}
@@ -176,15 +181,28 @@ def _read_json(path: Path) -> Table:
         if {"images", "annotations"} <= record.keys():
             table_path = path.with_name("labels.csv")
             raise AnnotationFormatError(
-                f"{path} is in the COCO format. If each image has one category, write a label table, and "
+                f"{path} is in the COCO format. If each image has one category, write a sheet, and "
                 f"pass {table_path}, with --images if the images are elsewhere:\n"
                 f'python -c "{_COCO_SCRIPT}" {shlex.join([str(path), str(table_path)])}'
             )
         if {"data", "annotations"} <= record.keys():
             raise AnnotationFormatError(f"{path} holds Label Studio tasks. Export them as CSV or JSON-MIN.")
-    headers = dict.fromkeys(name for record in records.values() for name in record)
-    columns = {name: [format_cell(record.get(name)) for record in records.values()] for name in headers}
+    columns = _transpose_records(list(records.values()))
     return Table(path, columns, list(records), [], row_noun="entry" if is_document else "line")
+
+
+def _transpose_records(records: list[dict[str, object]]) -> dict[str, list[str]]:
+    """Return the cells of each key. A key that holds only objects gives a column KEY.NAME for each name."""
+    columns = {}
+    for key in dict.fromkeys(key for record in records for key in record):
+        values = [record.get(key) for record in records]
+        if any(values) and all(isinstance(value, dict | None) for value in values):
+            objects = [value if isinstance(value, dict) else {} for value in values]
+            for name in dict.fromkeys(name for item in objects for name in item):
+                columns[f"{key}.{name}"] = [format_cell(item.get(name)) for item in objects]
+        else:
+            columns[key] = list(map(format_cell, values))
+    return columns
 
 
 def _read_text_rows(path: Path) -> list[_Row]:
@@ -238,20 +256,28 @@ def _read_workbook_rows(path: Path, keys: set[str]) -> list[_Row]:
     best_names = [name for name, count in match_counts.items() if count == max(match_counts.values())]
     if len(best_names) > 1:
         raise InputError(
-            f"{path} has several worksheets that could be the table: {', '.join(best_names)}. "
+            f"{path} has several worksheets that could be the data: {', '.join(best_names)}. "
             "Save the intended worksheet as a separate file."
         )
     return rows_by_worksheet[best_names[0]] if best_names else []
 
 
-def _read_parquet(path: Path) -> Table:
+@contextmanager
+def open_parquet(path: Path) -> Generator[ParquetFile]:
+    """Yield the open file. A failure to read it, also inside the block, is raised as InputError."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        table = pq.ParquetFile(path).read()
-    except pa.ArrowException as error:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read as Parquet ({error}). Write it again.") from None
+
+
+def _read_parquet(path: Path) -> Table:
+    with open_parquet(path) as file:
+        table = file.read()
     header = [name.strip() for name in table.column_names]
     _check_unique_headers(path, header)
     columns = {

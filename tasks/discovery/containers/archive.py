@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path, PureWindowsPath
 
 from tasks.discovery.containers.staging import check_expansion, create_staging_directory
-from tasks.discovery.walk import is_image_name
+from tasks.discovery.walk import is_image_name, is_system_name
 from tasks.io.tables import TABLE_SUFFIXES
 from tasks.runtime.errors import InputError
 
@@ -62,14 +62,13 @@ def _validate_entry(path: Path, entry: zipfile.ZipInfo) -> Path:
 
 def find_data_directory(directory: Path) -> Path:
     """Return the directory of an extracted archive, without the directories that only enclose the data."""
-    paths = [path for path in directory.iterdir() if not path.name.startswith((".", "~$", "__MACOSX"))]
-    paths = [path for path in paths if _is_directory_or_table(path) or is_image_name(path.name)]
-    if len(paths) == 1 and paths[0].is_dir() and any(map(_is_directory_or_table, paths[0].iterdir())):
+    paths = [path for path in directory.iterdir() if not is_system_name(path.name)]
+    paths = [path for path in paths if _is_directory_or_sheet(path) or is_image_name(path.name)]
+    if len(paths) == 1 and paths[0].is_dir() and any(map(_is_directory_or_sheet, paths[0].iterdir())):
         return directory if is_image_name(paths[0].name) else find_data_directory(paths[0])
     return directory
 
 
-def _is_directory_or_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLE_SUFFIXES - {".json"} or (
-        path.is_dir() and not is_image_name(path.name)
-    )
+def _is_directory_or_sheet(path: Path) -> bool:
+    is_sheet = path.suffix.lower() in TABLE_SUFFIXES - {".json"}
+    return is_sheet or (path.is_dir() and not is_image_name(path.name))

@@ -2,61 +2,46 @@
 
 import json
 import re
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from tasks.discovery.containers.staging import check_expansion, create_staging_directory, get_expansion_limit
-from tasks.discovery.exclusion import skip_excluded_ids
-from tasks.discovery.label_tables.columns import choose_columns
-from tasks.discovery.label_tables.rows import parse_rows
 from tasks.discovery.layout import Layout
 from tasks.discovery.sample import Listing, Sample
+from tasks.discovery.sheets.rows import parse_rows
+from tasks.discovery.splits import get_split_kind
 from tasks.discovery.walk import is_image_name
-from tasks.io.tables import Table, format_cell
+from tasks.io.tables import Table, format_cell, open_parquet
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list, normalize_unicode
 
 if TYPE_CHECKING:
-    import pyarrow.parquet as pq
+    from pyarrow.parquet import ParquetFile
+
+_IMAGE_PATTERN = re.compile(r"(?i)(: struct<(.*, )?bytes|(image|img|png|jpe?g|bytes)[^:]*): (large_)?binary")
 
 
 def has_embedded_images(path: Path, layout: Layout) -> bool:
-    """Return whether a Parquet file has images, and --path-column does not select a column of paths."""
-    with _open_parquet(path) as file:
+    """Return whether `path` is Parquet with images, and --path-column does not select a column of paths."""
+    if path.suffix.lower() != ".parquet":
+        return False
+    with open_parquet(path) as file:
         image_columns = _list_image_columns(file)
         return bool(image_columns) and layout.path_column not in {*file.schema_arrow.names} - {*image_columns}
 
 
-def _list_image_columns(file: pq.ParquetFile) -> list[str]:
-    """Return the columns of a Parquet file that hold encoded images."""
-    types = {field.name: str(field.type) for field in file.schema_arrow}
-    return [
-        name
-        for name, type_name in types.items()
-        if re.match(r"struct<(?:.*, )?bytes: (?:large_)?binary", type_name)
-        or (type_name in ("binary", "large_binary") and re.search("(?i)image|img|png|jpe?g|bytes", name))
-    ]
-
-
-@contextmanager
-def _open_parquet(path: Path) -> Generator[pq.ParquetFile]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} cannot be read as Parquet ({error}). Write it again.") from None
+def _list_image_columns(file: ParquetFile) -> list[str]:
+    return [item.name for item in file.schema_arrow if _IMAGE_PATTERN.search(f"{item.name}: {item.type}")]
 
 
 def list_parquet_samples(path: Path, listing: Listing) -> list[Sample]:
     """Return the samples of one shard. An id is the stored path if those are unique, or the row's index."""
     directory = create_staging_directory(path)
-    with _open_parquet(path) as file:
+    with open_parquet(path) as file:
         image_columns = _list_image_columns(file)
         option = listing.layout.path_column
         if not option and set((listing.training.path_column or "").split(",")) <= set(image_columns):
@@ -64,79 +49,73 @@ def list_parquet_samples(path: Path, listing: Listing) -> list[Sample]:
         selected = [name.strip() for name in option.split(",")] if option else image_columns
         if not set(selected) <= set(image_columns) or (len(selected) > 1 and not option):
             raise InputError(
-                f"{path} has images in the columns {format_list(image_columns, 10)}. "
-                "Name one with --path-column, or one for each channel: --path-column a,b"
+                f"{path} has images in the columns {format_list(image_columns, 10)}. Name one, as in "
+                f"--path-column '{image_columns[0]}', or one for each channel: --path-column a,b"
             )
-        metadata = file.metadata
-        row_groups = map(metadata.row_group, range(metadata.num_row_groups))
-        check_expansion(
-            path, directory, metadata.num_rows, sum(group.total_byte_size for group in row_groups)
-        )
-        text_columns = [field.name for field in file.schema_arrow if "binary" not in str(field.type)]
-        values: dict[str, list[object]] = {name: [] for name in text_columns}
-        names = []
-        files = []
-        for index, row in enumerate(_iter_rows(path, file, [*selected, *text_columns], directory)):
-            images = [_extract_image(row[column], column, index, directory) for column in selected]
-            names.append(images[0][0])
-            files.append(tuple(image_path for _, image_path in images))
-            for name in text_columns:
-                values[name].append(row[name])
-        columns = {name: _format_column(values[name], _read_class_names(file, name)) for name in values}
-    row_indices = range(len(names))
-    ids = names if len(set(names) - {""}) == len(names) else list(map(str, row_indices))
-    samples = dict(zip(ids, map(Sample, ids, files, strict=True), strict=True))
-    table = Table(path, columns | dict.fromkeys(selected, ids), list(row_indices), [], row_noun="row")
-    roles = choose_columns(table, listing, selected)
-    listed = parse_rows(table, roles, lambda row: [samples[row[selected[0]]]], listing)
-    return skip_excluded_ids(path, listed, listing)
+        row_groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        check_expansion(path, directory, file.metadata.num_rows, sum(g.total_byte_size for g in row_groups))
+        text_columns = [item.name for item in file.schema_arrow if "binary" not in str(item.type)]
+        cells: dict[str, list[str]] = {name: [] for name in text_columns}
+        images = []
+        byte_count = 0
+        limit = get_expansion_limit(path)
+        for index, batch in enumerate(file.iter_batches(1, columns=[*selected, *cells], use_threads=False)):
+            # Dictionary encoding can repeat one large value in every row, which the declared size hides.
+            if (byte_count := byte_count + batch.nbytes) > limit:
+                check_expansion(path, directory, 0, byte_count)
+            [row] = batch.to_pylist()
+            images.append(dict(_extract_image(row[column], column, index, directory) for column in selected))
+            for name, values in cells.items():
+                values.append(format_cell(row[name]))
+        cells = {name: _name_classes(values, file, name) for name, values in cells.items()}
+    names = [next(iter(row.values())) for row in images]
+    ids = names if len(set(names) - {""}) == len(names) else list(map(str, range(len(names))))
+    samples = {name: [Sample(name, tuple(row))] for name, row in zip(ids, images, strict=True)}
+    samples |= {name: [] for name in ids if listing.layout.is_excluded(name)}
+    sheet = Table(path, cells | dict.fromkeys(selected, ids), list(range(len(ids))), [], row_noun="row")
+    return parse_rows(sheet, selected, lambda row: samples[row[selected[0]]], listing)
 
 
-def _iter_rows(
-    path: Path, file: pq.ParquetFile, columns: list[str], directory: Path
-) -> Iterator[dict[str, object]]:
-    """Yield one row at a time, and raise InputError when their total size exceeds the limit.
-
-    Dictionary encoding can repeat one large value in every row, which the declared size does not show.
-    """
-    byte_count = 0
-    limit = get_expansion_limit(path)
-    for batch in file.iter_batches(1, columns=columns, use_threads=False):
-        if (byte_count := byte_count + batch.nbytes) > limit:
-            check_expansion(path, directory, 0, byte_count)
-        yield from batch.to_pylist()
-
-
-def _extract_image(cell: object, column: str, index: int, directory: Path) -> tuple[str, Path]:
-    """Write the image of row `index` into `directory`, and return its stored path and the file."""
+def _extract_image(cell: object, column: str, index: int, directory: Path) -> tuple[Path, str]:
+    """Write the image of row `index` into `directory`, and return the file and its stored path."""
     content, stored_path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
     if not isinstance(content, bytes):
-        raise InputError(
-            f"{directory}, row {index}: the {column!r} cell has no image. Embed it or remove the row."
-        )
+        raise InputError(f"{directory}, row {index}: {column!r} has no image. Embed it or remove the row.")
     name = normalize_unicode(format_cell(stored_path))
     suffix = PureWindowsPath(name).suffix if is_image_name(name) else ""
     path = directory / f"{quote(column, safe='')}-row-{index}{suffix}"
-    with path.open("xb") as file:
-        file.write(content)
-    return name, path
+    path.write_bytes(content)
+    return path, name
 
 
-def _read_class_names(file: pq.ParquetFile, column: str) -> list[str]:
-    """Return the names of a ClassLabel column, or [] for any other column."""
-    try:
-        features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
-        return list(map(str, features[column]["names"]))
-    except KeyError, TypeError, ValueError:
-        return []
+def _name_classes(cells: list[str], file: ParquetFile, column: str) -> list[str]:
+    """Return `cells` with the names of a ClassLabel column. Its index -1 is an empty cell, as is all -1."""
+    with suppress(KeyError, TypeError, ValueError):
+        feature = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][column]
+        names = {str(index): str(name) for index, name in enumerate(feature["names"])}
+        if names and "int" in str(file.schema_arrow.field(column).type).partition("<")[0]:
+            return [names.get(cell, "") for cell in cells]
+    return [""] * len(cells) if set(cells) == {"-1"} else cells
 
 
-def _format_column(values: list[object], class_names: list[str]) -> list[str]:
-    """Return `values` as text. An index without a class name, such as -1, is an empty cell."""
-    cells = list(map(format_cell, values))
-    if set(cells) == {"-1"}:  # An unlabelled split.
-        return [""] * len(cells)
-    if not class_names or not all(isinstance(value, int | None) for value in values):
-        return cells
-    names = {str(index): name for index, name in enumerate(class_names)}
-    return [names.get(cell, "") for cell in cells]
+def check_shards(root: Path, stems: Collection[str], splits: set[str], layout: Layout) -> None:
+    """Raise InputError if shards are missing, or if they belong to several configurations."""
+    matches = [match for stem in stems if (match := re.match(r"(.*?)(\d+)-of-(\d{1,5})", stem))]
+    for prefix, width, total in {(match[1], len(match[2]), match[3]) for match in matches}:
+        numbers = {int(match[2]) for match in matches if match.group(1, 3) == (prefix, total)}
+        first = int(int(total) in numbers)  # Some writers count from 1.
+        numbers = set(range(first, first + int(total))) - numbers
+        names = [f"{prefix}{number:0{width}}-of-{total}" for number in sorted(numbers)]
+        if missing := [name for name in names if not layout.is_excluded(f"{name}.parquet")]:
+            options = " ".join(f"--exclude '{name}*'" for name in missing[:8])
+            raise InputError(
+                f"{root} lacks {len(missing):,} of {int(total):,} shards: {format_list(missing)}. Download "
+                f"them. To use the others alone, remove -of-{total} from their names, or pass {options}."
+            )
+    kinds = Counter(map(get_split_kind, splits))
+    rivals = sorted(name for name in splits if (kind := get_split_kind(name)) and kinds[kind] > 1)
+    if rivals and layout.test_split not in ("none", *splits):
+        raise InputError(
+            f"{root} has several configurations: {format_list(rivals)}. Pass the directory of one, or omit "
+            "the others with --exclude. To train on all, pass --test-split 'none'."
+        )

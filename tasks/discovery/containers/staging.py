@@ -1,7 +1,7 @@
 """The temporary directories into which containers are expanded, and the limits on their size."""
 
 import shutil
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -42,9 +42,11 @@ def create_staging_directory(container: Path) -> Path:
     return directory
 
 
-def is_staged(path: Path) -> bool:
-    """Return whether `path` is inside a temporary directory of the enclosing `stage_containers` block."""
-    return any(path.resolve().is_relative_to(directory.resolve()) for directory in _scope.get()[1])
+def check_staged_files(archive: Path, files: Iterable[Path]) -> None:
+    """Raise InputError if one of `files`, which a sheet in `archive` names, was not expanded from it."""
+    for file in files:
+        if not any(file.resolve().is_relative_to(directory.resolve()) for directory in _scope.get()[1]):
+            raise InputError(f"A sheet in {archive} names {file}, which is outside the archive. Correct it.")
 
 
 def restore_paths(message: str) -> str:

@@ -20,7 +20,7 @@ def open_file(path: Path) -> Generator[OpenImage]:
     metadata = _read_metadata(path)
     if "plate" in metadata or "well" in metadata:
         raise InputError(
-            f"{path} is an OME-Zarr plate or well. Pass a label table that lists the directory of each field."
+            f"{path} is an OME-Zarr plate or well. Pass a sheet that lists the directory of each field."
         )
     if "bioformats2raw.layout" in metadata and "multiscales" not in metadata:
         check_image_count(path, sum(child.name.isdecimal() for child in path.iterdir()))

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from itertools import batched
 
 import numpy as np
 import pytest
@@ -32,11 +33,15 @@ def get_labels(manifest):
 
 
 def follow_advice(data, message, **options):
-    """Return the manifest that each option in the expected error gives."""
+    """Return the manifest that each run of adjacent options in the expected error gives."""
     with pytest.raises(InputError, match=message) as error:
         list_valid_samples(data, **options)
-    advice = re.findall(r"--([a-z-]+) '(.*?)'", str(error.value))
-    return [list_valid_samples(data, **options | {name.replace("-", "_"): value}) for name, value in advice]
+    manifests = []
+    for advice in re.findall(r"(?: --[a-z-]+ '[^']*')+", str(error.value)):
+        words = shlex.split(advice)
+        changes = {name[2:].replace("-", "_"): value for name, value in batched(words, 2, strict=True)}
+        manifests.append(list_valid_samples(data, **options | changes))
+    return manifests
 
 
 def write_rows(path, *rows):
@@ -78,6 +83,14 @@ def test_the_directories_above_the_classes_are_groups(tmp_path):
     assert all(sample.group == sample.id[:2] for sample in manifest.samples)
 
 
+def test_classes_may_lie_at_any_depth(tmp_path):
+    for site in "AB":
+        write_tree(tmp_path, [f"{site}{index}" for index in range(4)], ["neg", "pos"], f"site{site}/")
+    inner, top = follow_advice(tmp_path, r"same subdirectories \(neg, pos\)")
+    assert all([sample.group, sample.label] == sample.id.split("/")[1:3] for sample in inner.samples)
+    assert set(get_labels(top).values()) == {"siteA", "siteB"}
+
+
 def test_patients_with_one_class_each_are_not_classes(tmp_path):
     write_noise_images(tmp_path, [f"p{index}/{'ab'[index % 2]}/x.png" for index in range(6)])
     manifest, _ = follow_advice(tmp_path, "same subdirectories")
@@ -106,23 +119,32 @@ def test_labels_may_be_part_of_the_file_names(tmp_path):
     manifest = list_valid_samples(tmp_path, labels=r"(\w+)\.\d")
     assert get_labels(manifest) == {"train/cat.1.png": "cat", "train/dog.1.png": "dog"}
     assert get_labels(manifest.test) == {"test/dog.2.png": "dog"}
-    with pytest.raises(InputError, match=r"--labels 'cat' does not match test/dog\.2\.png"):
+    with pytest.raises(InputError, match=r"--labels 'cat' .* does not match 2 ids: test/dog\.2\.png"):
         list_valid_samples(tmp_path, labels="cat")
 
 
 @pytest.mark.parametrize("name", ["eval", "holdout"])
 def test_a_split_with_an_unknown_name_is_tested_or_trained_on_as_told(tmp_path, name):
     names = write_tree(tmp_path, ["train", name], ["a", "b"])
-    tested, merged = follow_advice(tmp_path, "may be splits")
+    tested, merged, omitted = follow_advice(tmp_path, "may be splits")
     assert get_labels(tested) == {path: path.split("/")[1] for path in names if path.startswith("train")}
     assert get_labels(tested.test) == {path: path.split("/")[1] for path in names if path.startswith(name)}
     assert get_labels(merged) == get_labels(tested) | get_labels(tested.test)
+    assert (get_labels(omitted), omitted.test) == (get_labels(tested), None)
+
+
+def test_training_on_an_unknown_split_keeps_the_test_split(tmp_path):
+    write_tree(tmp_path, ["train", "dev", "test"], ["a", "b"])
+    _, merged, omitted = follow_advice(tmp_path, "dev is not train")
+    for manifest, expected in (merged, {"train", "dev"}), (omitted, {"train"}):
+        assert {sample.split for sample in manifest.samples} == expected
+        assert {sample.split for sample in manifest.test.samples} == {"test"}
 
 
 def test_a_directory_next_to_the_training_classes_is_no_class(tmp_path):
     write_noise_images(tmp_path, ["train/a/1.png", "train/b/2.png", "to_predict/3.png"])
     assert get_labels(list_valid_samples(tmp_path)) == {"train/a/1.png": "a", "train/b/2.png": "b"}
-    tested, _ = follow_advice(write_noise_images(tmp_path, ["eval/a/4.png"]), "may be splits")
+    tested, *_ = follow_advice(write_noise_images(tmp_path, ["eval/a/4.png"]), "may be splits")
     assert get_labels(tested.test) == {"eval/a/4.png": "a"}
 
 
@@ -144,19 +166,19 @@ PLATE_FILES = [f"plate{index // 4}/{index}.png" for index in range(8)]
 
 @pytest.mark.parametrize("is_zipped", [False, True])
 @pytest.mark.parametrize("header", [("file", "label", "dose"), ("file", "treatment", "dose")])
-def test_a_table_that_contradicts_the_directories_stops(tmp_path, header, is_zipped):
+def test_a_sheet_that_contradicts_the_directories_stops(tmp_path, header, is_zipped):
     data = write_noise_images(tmp_path / "data", PLATE_FILES)
     labels = dict(zip(PLATE_FILES, "abababab", strict=True))
     write_rows(data / "sheet.csv", header, *((name, label, 5) for name, label in labels.items()))
     if is_zipped:
         data = tmp_path / shutil.make_archive(tmp_path / "data", "zip", tmp_path, "data")
-    from_table, from_directories = follow_advice(data, r"the table sheet\.csv")
-    assert get_labels(from_table) == labels
+    from_sheet, from_directories = follow_advice(data, r"the sheet \S+sheet\.csv")
+    assert get_labels(from_sheet) == labels
     assert get_labels(from_directories) == {name: name[:6] for name in PLATE_FILES}
 
 
 @pytest.mark.parametrize("header", ["file,label", "sample,prediction,confidence", "unrelated"])
-def test_a_table_that_adds_nothing_to_the_directories_is_ignored(tmp_path, header):
+def test_a_sheet_that_adds_nothing_to_the_directories_is_ignored(tmp_path, header):
     write_noise_images(tmp_path, PLATE_FILES)
     rows = [(name, name[5] if "label" in header else index % 2) for index, name in enumerate(PLATE_FILES)]
     write_rows(tmp_path / "sheet.csv", [header], *([] if header == "unrelated" else rows))
@@ -164,15 +186,40 @@ def test_a_table_that_adds_nothing_to_the_directories_is_ignored(tmp_path, heade
     assert get_labels(list_valid_samples(tmp_path)) == {name: name[:6] for name in PLATE_FILES}
 
 
-def test_a_table_in_each_directory_names_the_files_next_to_it(tmp_path):
+def test_a_sheet_of_patients_gives_groups_to_the_class_directories(tmp_path):
+    names = [f"{'ab'[index % 2]}/{index}.png" for index in range(12)]
+    rows = [(f"{index}.png", f"P{index // 2}") for index in range(12)]
+    write_rows(write_noise_images(tmp_path, names) / "patients.csv", ("file", "patient_id"), *rows)
+    grouped, ungrouped = follow_advice(tmp_path, "take the groups from the sheet")
+    assert get_labels(grouped) == get_labels(ungrouped) == {name: name[0] for name in names}
+    assert [sample.group for sample in grouped.samples] == [patient for _, patient in rows]
+
+
+@pytest.mark.parametrize("has_one_sheet", [False, True])
+def test_inner_sheets_keep_the_splits_of_the_directories(tmp_path, has_one_sheet):
+    write_noise_images(tmp_path, ["train_images/0.png", "train_images/1.png", "test_images/0.png"])
+    header = ("file", "label")
+    write_rows(tmp_path / "sample_submission.csv", header, ("0.png", "a"))
+    if has_one_sheet:
+        rows = ("train_images/0.png", "a"), ("1.png", "b"), ("test_images/0.png", "b")
+        write_rows(tmp_path / "labels.csv", header, *rows)
+    else:
+        write_rows(tmp_path / "train.csv", header, ("0.png", "a"), ("1.png", "b"))
+        write_rows(tmp_path / "test.csv", header, ("0.png", "b"))
+    manifest = list_valid_samples(tmp_path)
+    assert get_labels(manifest) == {"train_images/0.png": "a", "train_images/1.png": "b"}
+    assert get_labels(manifest.test) == {"test_images/0.png": "b"}
+
+
+def test_a_sheet_in_each_directory_names_the_files_next_to_it(tmp_path):
     write_noise_images(tmp_path, ["p/0.png", "p/1.png", "q/0.png", "q/1.png"])
     for plate, labels in ("p", "ab"), ("q", "ba"):
         write_rows(tmp_path / plate / "labels.csv", ("id", "label"), *enumerate(labels))
-    manifest, _ = follow_advice(tmp_path, r"the table p/labels\.csv")
+    manifest, _ = follow_advice(tmp_path, r"the sheet \S+p/labels\.csv")
     assert get_labels(manifest) == {"p/0.png": "a", "p/1.png": "b", "q/0.png": "b", "q/1.png": "a"}
 
 
-def test_tables_are_read_if_there_are_no_class_directories(tmp_path):
+def test_sheets_are_read_if_there_are_no_class_directories(tmp_path):
     write_noise_images(tmp_path, ["train/0.png", "train/1.png", "test/0.png"])
     for split, labels in ("train", "ab"), ("test", "b"):
         rows = [json.dumps({"file_name": f"{n}.png", "label": label}) for n, label in enumerate(labels)]
@@ -211,6 +258,16 @@ def test_masks_with_any_affix_are_skipped(tmp_path, image, mask):
     assert len(list_valid_samples(tmp_path, stack=".+mask|.+").samples) == 12
 
 
+@pytest.mark.parametrize("mask", ["outlines/x{}.png", "masks/x{}_mask.png"])
+def test_a_directory_of_masks_is_a_class_only_on_request(tmp_path, mask):
+    names = [f"{'ab'[index % 2]}/x{index}.png" for index in range(4)]
+    for index in range(4):
+        write_image(tmp_path / mask.format(index), MASK)
+    omitted, included = follow_advice(write_noise_images(tmp_path, names), "may hold the masks")
+    assert get_labels(omitted) == {name: name[0] for name in names}
+    assert set(get_labels(included).values()) == {"a", "b", mask.partition("/")[0]}
+
+
 def test_a_class_of_silhouettes_is_not_a_set_of_masks(tmp_path):
     for index in range(4):
         write_image(tmp_path / f"shape/shape_{index}.png", MASK)
@@ -221,12 +278,13 @@ def test_a_class_of_silhouettes_is_not_a_set_of_masks(tmp_path):
 @pytest.mark.parametrize("labels", [["green", "yellow", "yellow green"], list(map(str, range(1, 21)))])
 def test_labels_that_look_like_lists_or_measurements_can_be_confirmed(tmp_path, labels):
     expected = {f"{index}.png": label for index, label in enumerate(labels)}
-    table = write_rows(write_noise_images(tmp_path, expected) / "t.csv", ("file", "label"), *expected.items())
-    [manifest] = follow_advice(table, "is not supported")
-    assert get_labels(manifest) == expected
+    sheet = write_rows(write_noise_images(tmp_path, expected) / "t.csv", ("file", "label"), *expected.items())
+    for options in {}, {"label_column": "label"}:
+        [manifest] = follow_advice(sheet, "is not supported", **options)
+        assert get_labels(manifest) == expected
 
 
-def test_the_command_for_coco_writes_a_label_table(tmp_path):
+def test_the_command_for_coco_writes_a_sheet(tmp_path):
     root = write_noise_images(tmp_path / "it's", ["images/x.png", "images/y.png"])
     content = {
         "images": [{"id": 7, "file_name": "x.png"}, {"id": 8, "file_name": "y.png"}],
@@ -240,6 +298,14 @@ def test_the_command_for_coco_writes_a_label_table(tmp_path):
     subprocess.run([sys.executable, *shlex.split(str(error.value).splitlines()[-1])[1:]], check=True)
     for data in root, root / "labels.csv":
         assert get_labels(list_valid_samples(data)) == {"images/x.png": "b, c", "images/y.png": "Zoë"}
+
+
+def test_batches_next_to_coco_annotations_are_classes_only_on_request(tmp_path):
+    write_noise_images(tmp_path, ["batch_1/x.png", "batch_2/y.png"])
+    (tmp_path / "annotations.json").write_text(json.dumps({"images": [], "annotations": []}))
+    with pytest.raises(InputError, match=r"--exclude 'annotations\.json'.*COCO"):
+        list_valid_samples(tmp_path)
+    assert len(list_valid_samples(tmp_path, exclude="annotations.json").samples) == 2
 
 
 def test_cvat_is_told_to_export_class_directories(tmp_path):

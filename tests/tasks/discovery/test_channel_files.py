@@ -59,7 +59,7 @@ def test_pattern_that_matches_part_of_an_identifier_is_rejected(tmp_path):
 
 
 def test_one_directory_per_channel_is_not_read_as_frames(tmp_path):
-    with pytest.raises(InputError, match=r"a/DAPI, a/GFP, .* one directory per channel"):
+    with pytest.raises(InputError, match=r"DAPI, GFP, .* one directory per channel"):
         load_data(write_channels(tmp_path, "{stain}/{s}.png"))
 
 

@@ -68,15 +68,15 @@ def temporary_directory(tmp_path_factory, monkeypatch):
     return directory
 
 
-TABLE = "id,label\n" + "".join(f"{index},{label}\n" for index, label in enumerate(LABELS))
+SHEET = "id,label\n" + "".join(f"{index},{label}\n" for index, label in enumerate(LABELS))
 CONTAINERS = {
     "zip": (write_zip, "0/0.png"),
     "zip of a directory": (
         lambda path: write_zip(path, name="x\\{label}\\{index}.png", extra_entries=[("__MACOSX/x/._0", "")]),
         "0/0.png",
     ),
-    "zip with a table": (
-        lambda path: write_zip(path, name="x/img/{index}.png", extra_entries=[("x/labels.csv", TABLE)]),
+    "zip with a sheet": (
+        lambda path: write_zip(path, name="x/img/{index}.png", extra_entries=[("x/labels.csv", SHEET)]),
         "img/0.png",
     ),
     "MedMNIST": (write_npz, "train_images/0"),

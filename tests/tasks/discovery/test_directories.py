@@ -109,7 +109,7 @@ def test_train_and_test_are_splits_and_the_test_split_may_lack_a_class(tmp_path)
         ("b", "val/b/3.png"),
     ]
     assert load_dataset(manifest.test, [], reference_encoding=train.encoding).labels == ["b"]
-    assert "val is used for training" in format_dataset(train)
+    assert "trained on Train, val; tested on test" in format_dataset(train)
     assert "plots" in format_dataset(train)
 
 

@@ -86,6 +86,16 @@ def test_dicom_series_are_resampled_to_the_depth_of_the_run(tmp_path):
     assert len(load_data(tmp_path, subfolders="images").ids) == 14
 
 
+def test_a_row_may_name_the_patient_above_a_series_and_a_series_may_have_one_slice(tmp_path):
+    for length in 1, 3:
+        write_series(tmp_path / "a" / f"case{length}", length, length)
+    write_series(tmp_path / "b/P7/study/series", 3, 7)
+    expected = [[0, 0, 0], [0, 1, 2], [0, 1, 2]]
+    assert sorted(load_data(tmp_path).stacks[NATIVE_SHAPE][:, :, 0, 0].tolist()) == expected
+    sheet = write_rows(tmp_path / "t.csv", ("id", "label"), ("case1", "a"), ("case3", "a"), ("P7", "b"))
+    assert sorted(load_data(sheet).stacks[NATIVE_SHAPE][:, :, 0, 0].tolist()) == expected
+
+
 def test_a_placeholder_patient_id_is_no_group(tmp_path):
     for index in range(30):
         patient = "Anonymous" if index < 20 else f"P{index // 2}"

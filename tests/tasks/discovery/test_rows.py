@@ -1,4 +1,4 @@
-"""Selecting the rows of a label table, and the files that they name."""
+"""Selecting the rows of a sheet, and the files that they name."""
 
 import json
 
@@ -15,7 +15,7 @@ ENCODING = Encoding(channels=3, bits=8, kind="image")
 
 
 @pytest.fixture
-def table(tmp_path):
+def sheet(tmp_path):
     write_noise_images(tmp_path, [f"{index}.png" for index in range(6)])
     rows = [(index, "ab"[index % 2], "xyz"[index // 2], index % 3) for index in range(6)]
     return write_rows(tmp_path / "t.csv", ("id", "label", "stain", "fold"), *rows)
@@ -30,56 +30,76 @@ def table(tmp_path):
         (["none"], "012345"),
     ],
 )
-def test_where_selects_rows_and_counts_the_others(table, where, expected):
-    manifest = list_valid_samples(table, where=where)
+def test_where_selects_rows_and_counts_the_others(sheet, where, expected):
+    manifest = list_valid_samples(sheet, where=where)
     assert "".join(sample.id[0] for sample in manifest.samples) == expected
     assert list(manifest.diagnostics.skipped.values()).count("does not match --where") == 6 - len(expected)
 
 
 @pytest.mark.parametrize(
     ("where", "message"),
-    [("stain", "is not COLUMN=VALUE"), ("dye=x", "'dye' is not a column"), ("stain=X", "has only 'x', 'y'")],
+    [
+        *((text, "is not COLUMN=VALUE") for text in ("stain", "fold>=1", "fold==1")),
+        ("dye=x", "'dye' is not a column"),
+        ("stain=X", "has only 'x', 'y'"),
+    ],
 )
-def test_invalid_where_error_states_the_cause(table, where, message):
+def test_invalid_where_error_states_the_cause(sheet, where, message):
     with pytest.raises(InputError, match=message):
-        list_valid_samples(table, where=where)
+        list_valid_samples(sheet, where=where)
 
 
-def test_where_matches_every_spelling_of_a_value(table):
+def test_where_matches_every_spelling_of_a_value(sheet):
     doses = ["1.5", "1.50", '"1,5"', "15e-1", "\uff11.\uff15", "15"]
-    write_rows(table, ("id", "label", "dose"), *((index, "a", dose) for index, dose in enumerate(doses)))
-    assert list(get_labels(list_valid_samples(table, where="dose!=1.5"))) == ["5.png"]
+    write_rows(sheet, ("id", "label", "dose"), *((index, "a", dose) for index, dose in enumerate(doses)))
+    assert list(get_labels(list_valid_samples(sheet, where="dose!=1.5"))) == ["5.png"]
 
 
-def test_new_data_follows_the_columns_of_the_run_that_it_has(table):
-    training = list_valid_samples(table, label_column="stain", where=["label=a"]).description
-    other = write_rows(table.with_name("new.csv"), ("file", "stain"), (1, "x"))
-    for path, expected in (table, {"0.png": "x", "2.png": "y", "4.png": "z"}), (other, {"1.png": "x"}):
+def test_new_data_follows_the_columns_of_the_run_that_it_has(sheet):
+    training = list_valid_samples(sheet, label_column="stain", where=["label=a"]).description
+    other = write_rows(sheet.with_name("new.csv"), ("file", "stain"), (1, "x"))
+    for path, expected in (sheet, {"0.png": "x", "2.png": "y", "4.png": "z"}), (other, {"1.png": "x"}):
         assert get_labels(list_samples(path, Layout(), labelled=False, training=training)) == expected
         test_layout = Layout(label_column="stain", where=["label=a"])
         assert get_labels(list_samples(path, test_layout, encoding=ENCODING)) == expected
 
 
-def test_new_data_prefers_its_own_paths_to_an_inferred_id_column(table):
-    training = list_valid_samples(table).description
-    write_rows(table, ("id", "file"), (1, "4.png"))
-    assert get_labels(list_samples(table, Layout(), labelled=False, training=training)) == {"4.png": None}
+def test_new_data_prefers_its_own_paths_to_an_inferred_id_column(sheet):
+    training = list_valid_samples(sheet).description
+    write_rows(sheet, ("id", "file"), (1, "4.png"))
+    assert get_labels(list_samples(sheet, Layout(), labelled=False, training=training)) == {"4.png": None}
 
 
-def test_a_label_column_has_no_other_role(table):
-    manifest = list_valid_samples(table, label_column="fold")
+def test_a_label_column_has_no_other_role(sheet):
+    manifest = list_valid_samples(sheet, label_column="fold")
     assert [(sample.label, sample.fold) for sample in manifest.samples] == [(name, None) for name in "012012"]
 
 
-def test_any_column_can_name_the_test_split(table):
-    manifest = list_valid_samples(table, test_split="stain=z")
+def test_any_column_can_name_the_test_split(sheet):
+    manifest = list_valid_samples(sheet, test_split="stain=z")
     assert (len(manifest.samples), list(get_labels(manifest.test))) == (4, ["4.png", "5.png"])
 
 
-def test_an_unknown_value_of_a_split_column_stops(table):
-    write_rows(table, ("id", "label", "split"), (0, "a", "train"), (1, "b", "train"), (2, "a", "dev"))
-    tested, merged = follow_advice(table, "dev is not train, val or test")
-    assert (list(get_labels(tested.test)), len(merged.samples)) == (["2.png"], 3)
+def test_an_unknown_value_of_a_split_column_stops(sheet):
+    write_rows(sheet, ("id", "label", "split"), (0, "a", "train"), (1, "b", "train"), (2, "a", "dev"))
+    tested, merged, omitted = follow_advice(sheet, "dev is not train, val or test")
+    assert (list(get_labels(tested.test)), len(merged.samples), len(omitted.samples)) == (["2.png"], 3, 2)
+
+
+@pytest.mark.parametrize(("header", "test_name"), [("fold", "test"), ("Usage", "PublicTest")])
+def test_a_column_of_split_names_gives_the_splits_under_any_header(sheet, header, test_name):
+    write_rows(sheet, ("id", "label", header), (0, "a", "Training"), (1, "b", "val"), (2, "a", test_name))
+    manifest = list_valid_samples(sheet)
+    assert [(sample.id, sample.fold) for sample in manifest.samples] == [("0.png", None), ("1.png", None)]
+    assert get_labels(manifest.test) == {"2.png": "a"}
+
+
+def test_nested_objects_are_columns_and_stay_available(sheet):
+    rows = [{"image": {"path": f"{n}.png", "width": 8}, "tag": {"name": "ab"[n]}} for n in range(2)]
+    (path := sheet.with_suffix(".jsonl")).write_text("\n".join(map(json.dumps, rows)))
+    manifest = list_valid_samples(path, label_column="tag.name")
+    assert get_labels(manifest) == {"0.png": "a", "1.png": "b"}
+    assert manifest.samples[1].cells == {"image.path": "1.png", "image.width": "8", "tag.name": "b"}
 
 
 @pytest.mark.parametrize(
@@ -88,6 +108,7 @@ def test_an_unknown_value_of_a_split_column_stops(table):
         "/data/local-files/?d=images/{}%20x.png",
         "/data/local-files/?d=home%5Cann%5Cimages%5C{}%20x.png",
         "/data/upload/3/0a1b2c3d-{}%20x.png",
+        "http://localhost:8080/data/upload/3/0a1b2c3d-{}%20x.png",
         "s3://bucket/images/{}%20x.png",
         "https://example.org/images/{}%20x.png?signature=1",
     ],

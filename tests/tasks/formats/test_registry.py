@@ -43,7 +43,8 @@ def test_missing_extra_is_reported_with_the_install_command(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("suffix", "message"), [("h5", "2 files .*HDF5"), ("mat", "MATLAB"), ("xyz", r"\.xyz \(2\)")]
+    ("suffix", "message"),
+    [("h5", r"HDF5 files are not read \(2\).* Save each"), ("mat", "MATLAB"), ("xyz", r"\.xyz \(2\)")],
 )
 def test_directory_of_another_format_is_reported_by_name(tmp_path, suffix, message):
     for label in "ab":

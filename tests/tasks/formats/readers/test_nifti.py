@@ -22,7 +22,7 @@ def test_single_slice_along_the_first_axis_is_one_image(tmp_path):
     np.testing.assert_array_equal(decode_stack([tmp_path / "a.nii"]).pixels, FRAMES[:1])
 
 
-def test_label_table_finds_volumes_of_mixed_types_by_their_stem(tmp_path):
+def test_sheet_finds_volumes_of_mixed_types_by_their_stem(tmp_path):
     for name, dtype in (("p1", np.int16), ("p2", np.float64)):
         nibabel.Nifti1Image(FRAMES.T.astype(dtype), np.eye(4)).to_filename(tmp_path / f"{name}.nii.gz")
     (tmp_path / "labels.csv").write_text("id,label\np1,a\np2,b\n")

@@ -16,10 +16,10 @@ from tests.tasks.image_files import get_sorted_samples, load_data, make_noise, w
 FILES = ["img/007.bmp", "img/012.bmp", "img/130.bmp"]
 LABELS = ["NA", "Zoë", "NA"]
 EXPECTED = sorted((label, [make_noise(seed).tolist()] * 3) for seed, label in enumerate(LABELS))
-CLEAN_TABLE = "path,label\nimg/007.bmp,NA\nimg/012.bmp,Zoë\nimg/130.bmp,NA\n"
+CLEAN_SHEET = "path,label\nimg/007.bmp,NA\nimg/012.bmp,Zoë\nimg/130.bmp,NA\n"
 
 
-def write_table(directory, text, name="labels.csv"):
+def write_sheet(directory, text, name="labels.csv"):
     (directory / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return directory / name
 
@@ -29,44 +29,42 @@ def root(tmp_path):
     return write_noise_images(tmp_path, FILES)
 
 
-EQUIVALENT_TABLES = {
-    "clean": CLEAN_TABLE,
-    "semicolons": CLEAN_TABLE.replace(",", ";"),
-    "tabs": CLEAN_TABLE.replace(",", "\t"),
-    "byte-order mark and CRLF": "\ufeff" + CLEAN_TABLE.replace("\n", "\r\n"),
-    "blank rows": "\n" + CLEAN_TABLE.replace("\n", "\n,\n\n"),
-    "title row": "Cores of 2017\n" + CLEAN_TABLE,
-    "title as wide as the table": "Cores,2017\n" + CLEAN_TABLE,
-    "title like a header": "Labels\n" + CLEAN_TABLE.replace("path,label", "Datei,Art"),
-    "separator line": "sep=;\n" + CLEAN_TABLE.replace(",", ";"),
-    "stray spaces": CLEAN_TABLE.replace(",", " , ").replace("\n", "\u00a0\n "),
-    "header case": CLEAN_TABLE.replace("path,label", "File Name,CLASS"),
-    "unknown label header": CLEAN_TABLE.replace("label", "Art"),
-    "unknown path header": CLEAN_TABLE.replace("path", "Datei"),
-    "pasted twice": CLEAN_TABLE + CLEAN_TABLE,
+EQUIVALENT_SHEETS = {
+    "clean": CLEAN_SHEET,
+    "semicolons": CLEAN_SHEET.replace(",", ";"),
+    "tabs": CLEAN_SHEET.replace(",", "\t"),
+    "byte-order mark and CRLF": "\ufeff" + CLEAN_SHEET.replace("\n", "\r\n"),
+    "blank rows": "\n" + CLEAN_SHEET.replace("\n", "\n,\n\n"),
+    "title row": "Cores of 2017\n" + CLEAN_SHEET,
+    "title as wide as the sheet": "Cores,2017\n" + CLEAN_SHEET,
+    "title like a header": "Labels\n" + CLEAN_SHEET.replace("path,label", "Datei,Art"),
+    "separator line": "sep=;\n" + CLEAN_SHEET.replace(",", ";"),
+    "stray spaces": CLEAN_SHEET.replace(",", " , ").replace("\n", "\u00a0\n "),
+    "header case": CLEAN_SHEET.replace("path,label", "File Name,CLASS"),
+    "unknown label header": CLEAN_SHEET.replace("label", "Art"),
+    "unknown path header": CLEAN_SHEET.replace("path", "Datei"),
+    "pasted twice": CLEAN_SHEET + CLEAN_SHEET,
     "row numbers": ",path,label\n0,img/007.bmp,NA\n1,img/012.bmp,Zoë\n2,img/130.bmp,NA\n",
-    "windows paths": CLEAN_TABLE.replace("img/", ".\\img\\"),
-    "another machine": CLEAN_TABLE.replace("img/", "C:\\Users\\ann\\IMG\\"),
-    "no directory": CLEAN_TABLE.replace("img/", ""),
-    "no suffix": CLEAN_TABLE.replace(".bmp", ""),
-    "suffix case": CLEAN_TABLE.replace(".bmp", ".BMP"),
+    "windows paths": CLEAN_SHEET.replace("img/", ".\\img\\"),
+    "another machine": CLEAN_SHEET.replace("img/", "C:\\Users\\ann\\IMG\\"),
+    "no directory": CLEAN_SHEET.replace("img/", ""),
+    "no suffix": CLEAN_SHEET.replace(".bmp", ""),
+    "suffix case": CLEAN_SHEET.replace(".bmp", ".BMP"),
     "no padding": "id,label\n7,NA\n12,Zoë\n130,NA\n",
-    "no header": CLEAN_TABLE.partition("\n")[2],
-    "no header, spaces": CLEAN_TABLE.partition("\n")[2].replace(",", "  "),
-    "spaces": CLEAN_TABLE.replace(",", " "),
-    "row of types": CLEAN_TABLE.replace("label\n", "label\n[t],[t]\n"),
-    "row of type names": CLEAN_TABLE.replace("label\n", "label\nstring,categorical\n"),
+    "no header": CLEAN_SHEET.partition("\n")[2],
+    "no header, spaces": CLEAN_SHEET.partition("\n")[2].replace(",", "  "),
+    "spaces": CLEAN_SHEET.replace(",", " "),
+    "row of types": CLEAN_SHEET.replace("label\n", "label\n[t],[t]\n"),
+    "row of type names": CLEAN_SHEET.replace("label\n", "label\nstring,categorical\n"),
     "one-hot": "id,NA,Zoë\n7,1,0\n12,0.0,1.0\n130,TRUE,\n",
-    "directory column": "folder,file,label\n" + CLEAN_TABLE.partition("\n")[2].replace("/", ","),
-    "obsolete directory column": "folder,file,label\n"
-    + CLEAN_TABLE.partition("\n")[2].replace("img/", "old,"),
-    "decomposed accent": CLEAN_TABLE.replace("ë", "e\u0308"),
+    "directory column": "folder,file,label\n" + CLEAN_SHEET.partition("\n")[2].replace("/", ","),
+    "decomposed accent": CLEAN_SHEET.replace("ë", "e\u0308"),
 }
 
 
-@pytest.mark.parametrize("case", EQUIVALENT_TABLES)
-def test_table_variants_load_the_same_samples(root, case):
-    dataset = load_data(write_table(root, EQUIVALENT_TABLES[case]))
+@pytest.mark.parametrize("case", EQUIVALENT_SHEETS)
+def test_sheet_variants_load_the_same_samples(root, case):
+    dataset = load_data(write_sheet(root, EQUIVALENT_SHEETS[case]))
     assert get_sorted_samples(dataset) == EXPECTED
     assert sorted(dataset.ids) == FILES
 
@@ -90,8 +88,15 @@ def test_parquet_loads_the_same_samples_as_csv(root):
     assert get_sorted_samples(load_data(root / "labels.parquet")) == EXPECTED
 
 
+def test_files_that_left_the_directory_of_their_row_are_found_with_the_images_option(root):
+    path = write_sheet(root, "folder,file,label\nold,007.bmp,NA\nold,012.bmp,Zoë\nold,130.bmp,NA\n")
+    with pytest.raises(InputError, match=r"no image old/007\.bmp .* --images"):
+        load_data(path)
+    assert get_sorted_samples(load_data(path, images=root / "img")) == EXPECTED
+
+
 def test_options_select_unrecognized_columns(root, tmp_path_factory):
-    path = write_table(tmp_path_factory.mktemp("elsewhere"), "Nr,Art,Ort\n7,NA,x\n12,Zoë,y\n130,NA,x\n")
+    path = write_sheet(tmp_path_factory.mktemp("elsewhere"), "Nr,Art,Ort\n7,NA,x\n12,Zoë,y\n130,NA,x\n")
     dataset = load_data(path, images=root / "img", path_column="nr", label_column="Art", groups="ort")
     assert get_sorted_samples(dataset) == EXPECTED
     assert dict(zip(dataset.ids, dataset.groups, strict=True)) == {
@@ -103,7 +108,7 @@ def test_options_select_unrecognized_columns(root, tmp_path_factory):
 
 def test_ids_that_differ_only_in_padding_stay_distinct(tmp_path):
     write_noise_images(tmp_path, ["007.png", "07.png", "7.png"])
-    dataset = load_data(write_table(tmp_path, "id,label\n007,a\n07,b\n7,c\n"))
+    dataset = load_data(write_sheet(tmp_path, "id,label\n007,a\n07,b\n7,c\n"))
     assert sorted(zip(dataset.labels, dataset.ids, strict=True)) == [
         ("a", "007.png"),
         ("b", "07.png"),
@@ -128,7 +133,7 @@ def test_ids_that_differ_only_in_padding_stay_distinct(tmp_path):
 def test_row_may_refer_to_a_stack(tmp_path, text, layout):
     write_noise_images(tmp_path, ["p/p_1.png", "p/p_2.png", "q/q_1.png", "q/q_2.png"])
     frames = [make_noise(seed).tolist() for seed in range(4)]
-    assert get_sorted_samples(load_data(write_table(tmp_path, text), **layout)) == [
+    assert get_sorted_samples(load_data(write_sheet(tmp_path, text), **layout)) == [
         ("a", frames[:2]),
         ("b", frames[2:]),
     ]
@@ -136,7 +141,7 @@ def test_row_may_refer_to_a_stack(tmp_path, text, layout):
 
 def test_fold_and_split_columns_are_used(tmp_path):
     write_noise_images(tmp_path, [f"{index}.png" for index in range(4)])
-    path = write_table(tmp_path, "id,label,Fold,split\n0,a,10,train\n1,b,2,train\n2,a,2,val\n3,b,,Test\n")
+    path = write_sheet(tmp_path, "id,label,Fold,split\n0,a,10,train\n1,b,2,train\n2,a,2,val\n3,b,,Test\n")
     manifest = list_samples(path, Layout())
     dataset = load_dataset(manifest, [])
     assert dict(zip(dataset.ids, assign_folds(dataset, 5, 0), strict=True)) == {
@@ -148,40 +153,48 @@ def test_fold_and_split_columns_are_used(tmp_path):
 
 
 def test_skipped_images_and_rows_are_reported(root):
-    text = format_dataset(load_data(write_table(root, "Title\nid,label\n7,a\n12,b\n12,b\n")))
-    for expected_text in ["(not in the label table)", "130.bmp", "(above the header)", "labels.csv, line 5"]:
+    text = format_dataset(load_data(write_sheet(root, "Title\nid,label\n7,a\n12,b\n12,b\n")))
+    for expected_text in [
+        "(not in the used rows of a sheet)",
+        "130.bmp",
+        "(above the header)",
+        "labels.csv, line 5",
+    ]:
         assert expected_text in text
 
 
 def test_prediction_needs_no_labels(root):
-    manifest = list_samples(write_table(root, "id\n130\n7\n"), Layout(label_column="kind"), labelled=False)
+    manifest = list_samples(write_sheet(root, "id\n130\n7\n"), Layout(label_column="kind"), labelled=False)
     assert [(sample.id, sample.label) for sample in manifest.samples] == [(FILES[2], None), (FILES[0], None)]
 
 
-INVALID_TABLES = {
+INVALID_SHEETS = {
     "empty": ("", "is empty"),
     "only a header": ("path,label\n", "no rows"),
-    "no header": ("007.bmp,0,0\n012.bmp,1,0\n", "has no header.*: path,column2,column3"),
+    "no header": (
+        "007.bmp,0,0\n012.bmp,1,0\n",
+        "among 'column 1', 'column 2', 'column 3'. Name it with --label-column",
+    ),
     "no header and no suffix": ("7,a\n12,b\n", "If the header is missing.*path,label"),
     "two ones": ("id,a,b\n7,1,1\n12,0,1\n", "line 2: the sample has several labels: a, b"),
     "list of labels": ("id,label\n7,a|b\n12,a\n130,b\n", r"several labels: 'a\|b'"),
     "labels in two orders": ('id,label\n7,"a, b"\n12,"b, a"\n', "several labels"),
     "labels separated by spaces": ("id,label\n7,a b\n12,a\n130,b\n", "several labels"),
     "JSON list": ("id\tlabel\n7\t['a', 'b']\n12\t['a']\n", "several labels"),
-    "windows-1252": (CLEAN_TABLE.encode("cp1252"), "CSV UTF-8"),
-    "utf-16": (CLEAN_TABLE.encode("utf-16"), "CSV UTF-8"),
-    "open quote": (CLEAN_TABLE.replace("Zoë", '"Zoë'), "line 3.*quotes"),
-    "unquoted comma": (CLEAN_TABLE.replace("Zoë", "Zoë, juvenile"), "line 3 has 3 cells"),
+    "windows-1252": (CLEAN_SHEET.encode("cp1252"), "CSV UTF-8"),
+    "utf-16": (CLEAN_SHEET.encode("utf-16"), "CSV UTF-8"),
+    "open quote": (CLEAN_SHEET.replace("Zoë", '"Zoë'), "line 3.*quotes"),
+    "unquoted comma": (CLEAN_SHEET.replace("Zoë", "Zoë, juvenile"), "line 3 has 3 cells"),
     "missing files": (
-        CLEAN_TABLE + "8.bmp,NA\n9.bmp,NA\n",
+        CLEAN_SHEET + "8.bmp,NA\n9.bmp,NA\n",
         r"(?s)line 5: no image 8\.bmp.*line 6: no image 9\.bmp",
     ),
-    "wrong directory": (CLEAN_TABLE.replace("img/007", "old/007"), "no image old/007.bmp"),
-    "wrong suffix": (CLEAN_TABLE.replace("007.bmp", "007.png"), "no image img/007.png"),
-    "two labels for a file": (CLEAN_TABLE + "img/007.bmp,Zoë\n", "line 5: img/007.bmp is also on line 2"),
+    "wrong directory": (CLEAN_SHEET.replace("img/007", "old/007"), "no image old/007.bmp"),
+    "wrong suffix": (CLEAN_SHEET.replace("007.bmp", "007.png"), "no image img/007.png"),
+    "two labels for a file": (CLEAN_SHEET + "img/007.bmp,Zoë\n", "line 5: img/007.bmp is also on line 2"),
     "two ids for a file": ("id,label\n007,a\n7,a\n12,b\n", "007 and 7 both resolve to"),
     "labels differ in case": (
-        CLEAN_TABLE.replace("130.bmp,NA", "130.bmp,zoë"),
+        CLEAN_SHEET.replace("130.bmp,NA", "130.bmp,zoë"),
         "labels that differ only in case.*: 'Zoë', 'zoë'",
     ),
     "two label columns": ("id,label,class\n7,a,b\n", "several columns of labels.*--label-column"),
@@ -191,36 +204,36 @@ INVALID_TABLES = {
     "image and mask": ("image,mask,label\n007.bmp,012.bmp,a\n", "several columns of files.*--path-column"),
     "group across folds": (
         "id,label,group,fold\n7,a,p,0\n12,b,p,1\n",
-        "in the same group, but the label table puts them",
+        "in the same group, but .* puts them",
     ),
     "fold spelled twice": ("id,label,fold\n7,a,1\n12,b,1.0\n", r"folds that differ only in .*: '1', '1\.0'"),
     "one fold": ("id,label,fold\n7,a,0\n12,b,0\n", "every sample in fold 0"),
-    "microscope file": (CLEAN_TABLE + "cell.oib,NA\n", "bfconvert"),
+    "microscope file": (CLEAN_SHEET + "cell.oib,NA\n", "bfconvert"),
 }
 
 
-@pytest.mark.parametrize("case", INVALID_TABLES)
-def test_invalid_or_ambiguous_table_error_states_the_cause(root, case):
-    text, message = INVALID_TABLES[case]
+@pytest.mark.parametrize("case", INVALID_SHEETS)
+def test_invalid_or_ambiguous_sheet_error_states_the_cause(root, case):
+    text, message = INVALID_SHEETS[case]
     with pytest.raises(InputError, match=message):
-        load_data(write_table(root, text))
+        load_data(write_sheet(root, text))
 
 
 def test_id_that_matches_two_files_is_rejected(root):
     write_noise_images(root, ["img/07.bmp"])
     with pytest.raises(InputError, match=r"7 could be img/007\.bmp, img/07\.bmp"):
-        load_data(write_table(root, EQUIVALENT_TABLES["no padding"]))
+        load_data(write_sheet(root, EQUIVALENT_SHEETS["no padding"]))
 
 
 @pytest.mark.parametrize("name", ["labels.xlsx", "labels.parquet"])
 def test_content_that_does_not_match_the_suffix_is_rejected(root, name):
     with pytest.raises(InputError, match=f"{name} cannot be read"):
-        load_data(write_table(root, CLEAN_TABLE, name))
+        load_data(write_sheet(root, CLEAN_SHEET, name))
 
 
 def test_long_cell_is_read_and_the_csv_limit_is_restored(root):
     limit = csv.field_size_limit()
-    path = write_table(root, f"id,label,rle\n7,NA,{'1 ' * limit}\n12,Zoë,\n130,NA,\n")
+    path = write_sheet(root, f"id,label,rle\n7,NA,{'1 ' * limit}\n12,Zoë,\n130,NA,\n")
     assert get_sorted_samples(load_data(path)) == EXPECTED
     assert csv.field_size_limit() == limit
 
@@ -243,18 +256,18 @@ def test_directory_columns_distinguish_equal_file_names(tmp_path):
         "FileName_A,PathName_A,FileName_B,PathName_B,label\n1.png,D:\\x\\p\\,2.png,p,a\n1.png,q,2.png,q,b\n"
     )
     frames = [make_noise(seed).tolist() for seed in range(4)]
-    assert get_sorted_samples(load_data(write_table(tmp_path, text))) == [
+    assert get_sorted_samples(load_data(write_sheet(tmp_path, text))) == [
         ("a", frames[:2]),
         ("b", frames[2:]),
     ]
     with pytest.raises(InputError, match=r"no image q/3\.png"):
-        load_data(write_table(tmp_path, text + "3.png,q,2.png,q,b\n"))
+        load_data(write_sheet(tmp_path, text + "3.png,q,2.png,q,b\n"))
 
 
 def write_rows(directory, header, rows):
     write_noise_images(directory, [f"{index}.png" for index in range(len(rows))])
     lines = [f"id\t{header}", *(f"{index}\t{row}" for index, row in enumerate(rows))]
-    return write_table(directory, "\n".join(lines))
+    return write_sheet(directory, "\n".join(lines))
 
 
 @pytest.mark.parametrize("labels", [[index / 7 for index in range(6)], list(range(30, 42))])
@@ -294,12 +307,12 @@ def test_lesion_column_defines_groups_unless_disabled(tmp_path):
 
 
 def test_rows_of_excluded_files_are_skipped(root):
-    dataset = load_data(write_table(root, EQUIVALENT_TABLES["no padding"]), exclude="130.*")
+    dataset = load_data(write_sheet(root, EQUIVALENT_SHEETS["no padding"]), exclude="130.*")
     assert sorted(dataset.ids) == FILES[:2]
     assert dataset.skipped[f"{root / 'labels.csv'}, line 4"] == "matches --exclude"
 
 
 def test_rows_without_a_label_are_skipped_and_counted(root):
-    dataset = load_data(write_table(root, CLEAN_TABLE + "missing.bmp,\n"))
+    dataset = load_data(write_sheet(root, CLEAN_SHEET + "missing.bmp,\n"))
     assert get_sorted_samples(dataset) == EXPECTED
     assert dataset.skipped == {f"{root / 'labels.csv'}, line 5": "no label"}

@@ -1,1 +1,0 @@
-"""Listing samples from a table with one row per sample."""

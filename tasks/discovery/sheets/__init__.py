@@ -1,0 +1,1 @@
+"""Listing samples from a sheet, which has one row per sample."""
