@@ -45,7 +45,7 @@ def main(
         if len(manifest.samples) > MAX_SAMPLE_COUNT:
             raise InputError(
                 f"{data} has {len(manifest.samples):,} samples; the limit is {MAX_SAMPLE_COUNT:,}. "
-                "Give a directory or a label table with fewer."
+                "Give a directory or a sheet with fewer."
             )
         predictions = classifier.classify_manifest(manifest)
         for note in predictions.notes:

@@ -23,7 +23,7 @@ def main(
     data: Annotated[
         Path,
         typer.Argument(
-            description="A sample, a directory of samples or classes, a label table, or a zip or .npz file."
+            description="A sample, a directory of samples or classes, a sheet, or a zip or .npz file."
         ),
     ],
     out: Annotated[Path, typer.Option(description="The CSV file to write.")] = Path("predictions.csv"),
@@ -31,7 +31,7 @@ def main(
         str | None,
         typer.Option(
             metavar="REGEX|COLUMN",
-            description="Count classes per group: a pattern in the sample id, or a label table column.",
+            description="Count classes per group: a pattern in the sample id, or a sheet column.",
         ),
     ] = None,
     min_confidence: Annotated[

@@ -27,7 +27,7 @@ def main(
     data: Annotated[
         str | None,
         typer.Argument(
-            description="A directory of class directories, a label table, or a zip, .npz or Parquet file."
+            description="A directory of class directories, a sheet, or a zip, .npz or Parquet file."
         ),
     ] = None,
     demo: Annotated[bool, Option("--demo", description="Run a small grid on synthetic shells.")] = False,
@@ -109,9 +109,7 @@ def main(
         )
         data = str(render_shells(Path(out, "synthetic-shells"), DEMO_SAMPLE_COUNT, DEMO_SIZE))
     if data is None:
-        raise InputError(
-            "DATA is missing. Give a directory of class directories or a label table, or --demo."
-        )
+        raise InputError("DATA is missing. Give a directory of class directories or a sheet, or --demo.")
     if plugin:
         from tasks.plugins import load_plugins
 

@@ -156,7 +156,7 @@ def _lock_directory(directory: Path, busy_error: InputError) -> Generator[Lease 
 
 @contextmanager
 def download_data(data: Location) -> Generator[Path]:
-    """Yield a local path to `data`. A remote label table is downloaded with its parent directory."""
+    """Yield a local path to `data`. A remote sheet is downloaded with its parent directory."""
     if not is_remote(data):
         yield Path(data)
         return
@@ -164,7 +164,7 @@ def download_data(data: Location) -> Generator[Path]:
     file_type = filesystem.get_file_info(key).type
     source = PurePosixPath(key)
     if file_type == fs.FileType.NotFound:
-        raise InputError(f"{data} does not exist. Give a directory of class directories, or a label table.")
+        raise InputError(f"{data} does not exist. Give a directory of class directories, or a sheet.")
     logger.info(f"Copying {data}")
     with TemporaryDirectory(ignore_cleanup_errors=True) as temp_directory:
         if file_type == fs.FileType.File:

@@ -15,6 +15,7 @@ from ensemble.pool.units import capture_units, check_single_value
 from search.config.settings import Settings
 from search.storage.backend import Store
 from tasks.data.dataset import Dataset
+from tasks.data.description import add_group_source
 from tasks.data.folds import Indices, assign_folds, encode_values, merge_partitions
 from tasks.formats.encoding import Encoding, get_outside_range_mask
 from tasks.grouping.inference import infer_groups, join_groups, read_groups
@@ -60,7 +61,8 @@ def reconcile_samples(
                 "Use the same data, --groups, --folds and --seed, or another --out."
             ) from None
     names = zip(read_groups(data.grouping, dataset) or (), data.dataset.groups or (), strict=False)
-    return replace(data, group_names=dict(names))
+    described = add_group_source(data.dataset, data.grouping.describe() if data.grouping else "")
+    return replace(data, dataset=described, group_names=dict(names))
 
 
 def _join_units(dataset: Dataset, unit: str | None, *, has_named_groups: bool) -> Dataset:

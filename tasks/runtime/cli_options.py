@@ -44,12 +44,12 @@ def _create_option(option_type: Any, metavar: str | None, description: str) -> A
 # One for each field of `tasks.discovery.layout.Layout`.
 _LAYOUT_OPTIONS = {
     "labels": _create_option(
-        str, "REGEX|COLUMN", "The class is this part of each path, or this table column as it is written."
+        str, "REGEX|COLUMN", "The class is this part of each path, or this sheet column as it is written."
     ),
     "groups": _create_option(
         str,
         "REGEX|COLUMN",
-        "Keep samples in one fold if this part of their id, or this table column, is equal. "
+        "Keep samples in one fold if this part of their id, or this sheet column, is equal. "
         "By default it is inferred; 'none' turns that off.",
     ),
     "test_split": _create_option(
@@ -69,15 +69,13 @@ _LAYOUT_OPTIONS = {
         None,
         "What a class's subdirectories contain: one sample's frames, or separate images.",
     ),
-    "images": _create_option(
-        Path, "DIR", "The image directory of a label table, if not the table's directory."
-    ),
+    "images": _create_option(Path, "DIR", "The image directory of a sheet, if not the sheet's directory."),
     "path_column": _create_option(
-        str, "NAME", "The table column of paths or ids; a,b,c for one column per channel."
+        str, "NAME", "The sheet's column of paths or ids; a,b,c for one column per channel."
     ),
-    "label_column": _create_option(str, "NAME", "The table column of labels; a,b,c for one-hot columns."),
+    "label_column": _create_option(str, "NAME", "The sheet's column of labels; a,b,c for one-hot columns."),
     "where": _create_option(
-        list[str], "COLUMN=VALUE", "Use only these rows of a label table; != omits rows. Repeatable."
+        list[str], "COLUMN=VALUE", "Use only these rows of a sheet; != omits rows. Repeatable."
     ),
     "exclude": _create_option(
         list[str], "GLOB", "Omit matching files and directories, as in '*_mask.png'. Repeatable."

@@ -101,7 +101,7 @@ def test_keys_are_literal(bucket, name):
         assert (directory / name / "a.txt").read_text() == "content"
 
 
-def test_a_label_table_is_downloaded_with_its_directory(bucket):
+def test_a_sheet_is_downloaded_with_its_directory(bucket):
     write_object(bucket, "lab/sheet/labels.csv", "path,label")
     write_object(bucket, "lab/sheet/images/a.png", "pixels")
     with download_data("s3://lab/sheet/labels.csv") as table:

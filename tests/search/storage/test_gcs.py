@@ -103,7 +103,7 @@ def test_data_with_subdirectories_is_copied_from_a_literal_key(objects, name):
         assert read_files(directory) == expected
 
 
-def test_a_label_table_at_the_bucket_root_is_copied_with_its_images(objects):
+def test_a_sheet_at_the_bucket_root_is_copied_with_its_images(objects):
     objects |= {"labels.csv": b"path,label", "images/a/0.png": b"0"}
     with download_data(f"{BUCKET}/labels.csv") as table:
         assert read_files(table.parent) == objects
