@@ -156,7 +156,7 @@ def _are_stacks(stacks: list[Sample], members: list[list[Sample]], listing: List
     is_series = find_majority([stack.is_series for stack in stacks])
     if not is_series and (find_majority(file_counts) == 1 or min(file_counts) > MAX_FRAMES):
         return False
-    if is_series or listing.layout.frames or find_majority([get_frame_names(stack) for stack in stacks]):
+    if is_series or listing.layout.frames or find_majority([*map(get_frame_names, stacks)]) is not None:
         listing.has_inferred_frames = not (is_series or listing.layout.frames)
         listing.notes.append("Each subdirectory is a sample. For separate images, pass --subfolders images.")
         return True
