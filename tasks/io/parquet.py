@@ -32,7 +32,11 @@ def open_parquet(
             names = pq.read_schema(path).names
             dictionary_columns = [name for name in dictionary_columns if name in names]
         with pq.ParquetFile(
-            path, read_dictionary=dictionary_columns, pre_buffer=False, page_checksum_verification=True
+            path,
+            read_dictionary=dictionary_columns,
+            buffer_size=2**20,
+            pre_buffer=False,
+            page_checksum_verification=True,
         ) as file:
             yield file
     except InputError:

@@ -6,17 +6,12 @@ import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tasks.runtime.errors import InputError
-
-if TYPE_CHECKING:
-    from pyarrow.parquet import ParquetFile
 
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xls", ".ods"})
 TABLE_SUFFIXES = WORKBOOK_SUFFIXES | {".csv", ".tsv", ".parquet", ".jsonl", ".ndjson", ".json"}
@@ -262,21 +257,10 @@ def _read_workbook_rows(path: Path, keys: set[str]) -> list[_Row]:
     return rows_by_worksheet[best_names[0]] if best_names else []
 
 
-@contextmanager
-def open_parquet(path: Path) -> Generator[ParquetFile]:
-    """Yield the open file. A failure to read it, also inside the block, is raised as InputError."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} cannot be read as Parquet ({error}). Write it again.") from None
-
-
 def _read_parquet(path: Path) -> Table:
-    with open_parquet(path) as file:
+    from tasks.io.parquet import open_parquet
+
+    with open_parquet(path, remedy="Write it again.") as file:
         table = file.read()
     header = [name.strip() for name in table.column_names]
     _check_unique_headers(path, header)

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
 from urllib.parse import quote
+
+from pyarrow.parquet import ParquetFile
 
 from tasks.discovery.containers.staging import check_expansion, create_staging_directory, get_expansion_limit
 from tasks.discovery.layout import Layout
@@ -15,12 +16,10 @@ from tasks.discovery.sample import Listing, Sample
 from tasks.discovery.sheets.rows import parse_rows
 from tasks.discovery.splits import get_split_kind
 from tasks.discovery.walk import is_image_name
-from tasks.io.tables import Table, format_cell, open_parquet
+from tasks.io.parquet import open_parquet
+from tasks.io.tables import Table, format_cell
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list, normalize_unicode
-
-if TYPE_CHECKING:
-    from pyarrow.parquet import ParquetFile
 
 _IMAGE_PATTERN = re.compile(r"(?i)(: struct<(.*, )?bytes|(image|img|png|jpe?g|bytes)[^:]*): (large_)?binary")
 

@@ -227,7 +227,7 @@ def test_id_that_matches_two_files_is_rejected(root):
 
 @pytest.mark.parametrize("name", ["labels.xlsx", "labels.parquet"])
 def test_content_that_does_not_match_the_suffix_is_rejected(root, name):
-    with pytest.raises(InputError, match=f"{name} cannot be read"):
+    with pytest.raises(InputError, match=f"{name} (cannot be read|is damaged)"):
         load_data(write_sheet(root, CLEAN_SHEET, name))
 
 
