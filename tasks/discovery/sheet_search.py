@@ -167,7 +167,7 @@ def _join_sheets(root: Path, sheets: _Sheets, files: list[Sample], listing: List
         split = splits[path] if has_splits else None
         samples += [replace(sample, id=prefix + sample.id, split=sample.split or split) for sample in listed]
     if samples:
-        listing.description.sources["files"] += f" of {format_list(path.name for path in sheets)}"
+        listing.description.sources["files"] += f" of {format_list(p.relative_to(root) for p in sheets)}"
     if repeated_ids := [name for name, count in Counter(s.id for s in samples).items() if count > 1]:
         raise InputError(
             f"{root} has several sheets that list {repeated_ids[0]}: {format_list(stems.values())}. "

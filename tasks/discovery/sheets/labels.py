@@ -14,6 +14,7 @@ _TRUE_CELLS = frozenset({"1", "1.0", "1,0", "true"})
 _FALSE_CELLS = frozenset({"0", "0.0", "0,0", "false", ""})
 _NUMBER_PATTERN = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?")
 _FRACTION_PATTERN = re.compile(r"[.,]\d*[1-9]|[eE]-")
+_INVISIBLE_PATTERN = re.compile(r"\x1b\[[\d;]*m|[\x00\u200b\ufeff]")  # Terminal colours, NUL and zero width.
 _MAX_FRACTIONAL_CLASSES = 20
 
 
@@ -34,7 +35,8 @@ def read_label(row: Mapping[str, str], columns: Sequence[str], *, is_strict: boo
 
 
 def _normalize_spelling(value: str) -> str:
-    text = re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFKC", value).split()))
+    text = _INVISIBLE_PATTERN.sub("", unicodedata.normalize("NFKC", value))
+    text = re.sub(r"^(\d+)[.,]0$", r"\1", " ".join(text.split()))
     return text.casefold() if len(text) > 2 else text  # Case can be significant in alleles, such as Aa.
 
 

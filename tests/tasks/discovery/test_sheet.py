@@ -197,6 +197,7 @@ INVALID_SHEETS = {
         CLEAN_SHEET.replace("130.bmp,NA", "130.bmp,zoë"),
         "labels that differ only in case.*: 'Zoë', 'zoë'",
     ),
+    "invisible character": (CLEAN_SHEET.replace("130.bmp,NA", "130.bmp,NA\0"), r"'NA', 'NA\\x00'"),
     "two label columns": ("id,label,class\n7,a,b\n", "several columns of labels.*--label-column"),
     "repeated header": ("id,label,label\n7,a,b\n", "2 columns named 'label'"),
     "unknown label column": ("id,x,y\n7,a,b\n", "no recognized column of labels.*--label-column"),
