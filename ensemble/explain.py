@@ -22,7 +22,7 @@ def main(
     data: Annotated[
         Path, typer.Argument(description="The samples to explain, in any form that predict takes.")
     ],
-    out: Annotated[Path, typer.Option(metavar="DIRECTORY", description="Gets index.html and the pictures.")],
+    out: Annotated[Path, typer.Option(metavar="DIRECTORY", description="Gets index.html and its images.")],
     device: cli_options.DeviceOption = None,
     plugin: cli_options.PluginOption = None,
     **layout_options: Any,

@@ -49,7 +49,7 @@ def write_samples(
         )
     if predictions.has_ood_scores:
         result_logger.info(
-            f"Out of distribution: {_format_fraction(predictions.out_of_distribution)}; "
+            f"Unknown samples (out_of_distribution): {_format_fraction(predictions.out_of_distribution)}; "
             "about 5% is usual for samples like the training data"
         )
     if sets is not None:
@@ -58,9 +58,9 @@ def write_samples(
             f"Sets with one class: {_format_fraction(sets.sum(axis=1) == 1)}"
         )
     if review is not None:
-        ood_text = " or out of distribution" if predictions.has_ood_scores else ""
+        unknown_text = " or unknown" if predictions.has_ood_scores else ""
         result_logger.info(
-            f"Left for review, with a confidence below {min_confidence:g}{ood_text}: "
+            f"Left for review, with a confidence below {min_confidence:g}{unknown_text}: "
             f"{_format_fraction(review)}"
         )
 

@@ -1,4 +1,4 @@
-"""The output directory of `ensemble-search explain`: pictures, a page that shows them, and a table."""
+"""The output directory of `ensemble-search explain`: thumbnails, a page that shows them, and a table."""
 
 import re
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
-from ensemble.explanation.heat_maps import CHUNK_SIZE, PICTURE_SHAPE, explain_dataset, iter_pictures
-from ensemble.explanation.neighbors import TrainingSample, iter_training_pictures, read_training_samples
+from ensemble.explanation.heat_maps import CHUNK_SIZE, THUMBNAIL_SHAPE, explain_dataset, iter_thumbnails
+from ensemble.explanation.neighbors import TrainingSample, iter_training_thumbnails, read_training_samples
 from ensemble.inference.classifier import Classifier
 from ensemble.inference.predictions import Predictions, write_table
 from ensemble.report.page import TEMPLATES
@@ -22,25 +22,25 @@ from tasks.runtime.progress import track_progress
 
 INDEX_FILE = "index.html"
 NEIGHBORS_FILE = "neighbors.csv"
-_HEAT_MAPS, _SAMPLES, _TRAINING = _PICTURE_DIRECTORIES = "heat_maps", "samples", "training"
+_HEAT_MAPS, _SAMPLES, _TRAINING = _THUMBNAIL_DIRECTORIES = "heat_maps", "samples", "training"
 
 
 def check_gallery_directory(directory: Path) -> None:
     """Raise InputError if writing the gallery could replace a file that is not an earlier explanation."""
-    for path in (directory, *(directory / name for name in _PICTURE_DIRECTORIES)):
+    for path in (directory, *(directory / name for name in _THUMBNAIL_DIRECTORIES)):
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is not a directory. Choose another --out.")
-    for path in (directory / INDEX_FILE, directory / NEIGHBORS_FILE, *_list_pictures(directory)):
+    for path in (directory / INDEX_FILE, directory / NEIGHBORS_FILE, *_list_thumbnails(directory)):
         check_output(path, "explanation")
 
 
 def write_gallery(
     directory: Path, classifier: Classifier, manifest: Manifest, predictions: Predictions
 ) -> None:
-    """Write the gallery of the manifest's samples, and delete the pictures of an earlier one."""
+    """Write the gallery of the manifest's samples, and delete the thumbnails of an earlier one."""
     written_paths = set()
 
-    def write_picture(subdirectory: str, number: int, sample_id: str, image: Image.Image) -> str:
+    def write_thumbnail(subdirectory: str, number: int, sample_id: str, image: Image.Image) -> str:
         # The number keeps names unique, and no character of an id can form a path.
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PurePosixPath(sample_id).stem)[:80]
         name = f"{subdirectory}/{number:05}-{stem}.png"
@@ -53,9 +53,9 @@ def write_gallery(
         [training_samples[row] for row in rows if training_samples] for rows in predictions.neighbor_rows
     ]
     neighbor_ids = {neighbor.sample for samples in neighbors for neighbor in samples}
-    training_pictures = {
-        name: write_picture(_TRAINING, number, name, picture)
-        for number, (name, picture) in enumerate(iter_training_pictures(classifier, neighbor_ids), 1)
+    training_thumbnails = {
+        name: write_thumbnail(_TRAINING, number, name, thumbnail)
+        for number, (name, thumbnail) in enumerate(iter_training_thumbnails(classifier, neighbor_ids), 1)
     }
     if not predictions.has_ood_scores:
         logger.info(
@@ -63,14 +63,14 @@ def write_gallery(
         )
     elif not training_samples:
         logger.info("Note: A bundle has no names of training samples. Give its run to get neighbors.")
-    elif len(training_pictures) < len(neighbor_ids):
+    elif len(training_thumbnails) < len(neighbor_ids):
         logger.info(
             "Note: Some training images are no longer where the run read them, so only their names are shown."
         )
 
     cards = []
     predicted = predictions.predicted
-    for row, (picture, overlay) in enumerate(_iter_images(classifier, manifest, predictions)):
+    for row, (thumbnail, overlay) in enumerate(_iter_images(classifier, manifest, predictions)):
         name = predictions.ids[row]
         cards.append(
             {
@@ -79,14 +79,14 @@ def write_gallery(
                 "prediction": predictions.classes[predicted[row]],
                 "confidence": predictions.probabilities[row, predicted[row]],
                 "is_unknown": predictions.out_of_distribution[row],
-                "picture": write_picture(_SAMPLES, row + 1, name, picture),
-                "heat_map": write_picture(_HEAT_MAPS, row + 1, name, overlay),
+                "thumbnail": write_thumbnail(_SAMPLES, row + 1, name, thumbnail),
+                "heat_map": write_thumbnail(_HEAT_MAPS, row + 1, name, overlay),
             }
         )
     page = TEMPLATES.get_template("explanations.html").render(
         name=classifier.directory.resolve().name,
         cards=list(zip(cards, neighbors, strict=True)),
-        pictures=training_pictures,
+        thumbnails=training_thumbnails,
     )
     write_atomic(directory / INDEX_FILE, tag_text(page, "explanation"))
     write_table(
@@ -98,7 +98,7 @@ def write_gallery(
             for rank, neighbor in enumerate(samples or [TrainingSample("", "")], 1)
         ),
     )
-    for path in set(_list_pictures(directory)) - written_paths:
+    for path in set(_list_thumbnails(directory)) - written_paths:
         if is_output(path, "explanation"):
             path.unlink()
 
@@ -106,22 +106,22 @@ def write_gallery(
 def _iter_images(
     classifier: Classifier, manifest: Manifest, predictions: Predictions
 ) -> Iterator[tuple[Image.Image, Image.Image]]:
-    """Yield each sample's picture and its heat map for the predicted class."""
+    """Yield each sample's thumbnail and its heat map for the predicted class."""
     targets = predictions.predicted
     with track_progress() as report_progress:
         for index, chunk in enumerate(manifest.iter_chunks(CHUNK_SIZE)):
             start = index * CHUNK_SIZE
             report_progress("Drawing heat maps", start, len(targets))
-            dataset = load_dataset(chunk, classifier.shapes | {PICTURE_SHAPE}, classifier.record.encoding)
+            dataset = load_dataset(chunk, classifier.shapes | {THUMBNAIL_SHAPE}, classifier.record.encoding)
             explanations = explain_dataset(
                 classifier, dataset, targets[start : start + CHUNK_SIZE], classifier.models
             )
-            yield from zip(iter_pictures(dataset), (overlay for _, overlay in explanations), strict=True)
+            yield from zip(iter_thumbnails(dataset), (overlay for _, overlay in explanations), strict=True)
 
 
-def _list_pictures(directory: Path) -> list[Path]:
+def _list_thumbnails(directory: Path) -> list[Path]:
     return [
         path
-        for name in _PICTURE_DIRECTORIES
+        for name in _THUMBNAIL_DIRECTORIES
         for path in (directory / name).glob("[0-9][0-9][0-9][0-9][0-9]-*.png")
     ]

@@ -1,4 +1,4 @@
-"""Heat maps of an ensemble's evidence, and the pictures that show them."""
+"""Heat maps of an ensemble's evidence, and the thumbnails that show them."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,8 +13,8 @@ from tasks.data.dataset import Dataset
 from tasks.data.resize import Shape, get_inner_size, resize_frames
 from tasks.inference.saliency import compute_saliency
 
-PICTURE_SHAPE = Shape(320, "squash")
-CHUNK_SIZE = 64  # The samples whose pictures are in memory at once.
+THUMBNAIL_SHAPE = Shape(320, "squash")
+CHUNK_SIZE = 64  # The samples whose thumbnails are in memory at once.
 _TILE_SIDE = 160  # Bounds each channel where channels are shown side by side.
 
 
@@ -23,10 +23,10 @@ class Explanation(NamedTuple):
     overlay: Image.Image
 
 
-def iter_pictures(dataset: Dataset) -> Iterator[Image.Image]:
-    """Yield a picture of each sample. `dataset` must have stacks of `PICTURE_SHAPE`."""
+def iter_thumbnails(dataset: Dataset) -> Iterator[Image.Image]:
+    """Yield a thumbnail of each sample. `dataset` must have stacks of `THUMBNAIL_SHAPE`."""
     is_tiled = dataset.encoding.kind == "channels"
-    for planes in _iter_planes(dataset, _TILE_SIDE if is_tiled else PICTURE_SHAPE.size):
+    for planes in _iter_planes(dataset, _TILE_SIDE if is_tiled else THUMBNAIL_SHAPE.size):
         yield convert_to_image(planes, is_rgb=not is_tiled)
 
 
@@ -37,7 +37,7 @@ def explain_dataset(
     candidate_names: Iterable[str],
 ) -> list[Explanation]:
     """Return the evidence of the named candidates for each sample's class in `targets`."""
-    all_planes = list(_iter_planes(dataset, PICTURE_SHAPE.size))
+    all_planes = list(_iter_planes(dataset, THUMBNAIL_SHAPE.size))
     totals: list[Floats] = [np.zeros(planes.shape[1:]) for planes in all_planes]
     for name in candidate_names:
         models = classifier.models[name]
@@ -67,7 +67,9 @@ def explain_dataset(
 
 def _iter_planes(dataset: Dataset, longer_side: int) -> Iterator[Floats]:
     """Yield each sample's planes for display, with its own aspect ratio."""
-    all_planes = render_planes(dataset.encoding.scale_pixels(dataset.stacks[PICTURE_SHAPE]), dataset.encoding)
+    all_planes = render_planes(
+        dataset.encoding.scale_pixels(dataset.stacks[THUMBNAIL_SHAPE]), dataset.encoding
+    )
     for planes, (width, height) in zip(all_planes, dataset.sizes, strict=True):
         yield resize_frames(
             planes.astype(np.float32), *get_inner_size(height, width, Shape(longer_side, "pad"))

@@ -1,4 +1,4 @@
-"""The names, labels and pictures of the training samples that are nearest to new ones."""
+"""The names, labels and thumbnails of the training samples that are nearest to new ones."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from ensemble.explanation.heat_maps import CHUNK_SIZE, PICTURE_SHAPE, iter_pictures
+from ensemble.explanation.heat_maps import CHUNK_SIZE, THUMBNAIL_SHAPE, iter_thumbnails
 from ensemble.inference.classifier import Classifier
 from tasks.data.dataset import load_valid_samples
 from tasks.discovery.scan import list_samples
@@ -26,8 +26,10 @@ def read_training_samples(classifier: Classifier) -> list[TrainingSample]:
     return [] if table is None else [TrainingSample(**row) for row in table.to_pylist()]
 
 
-def iter_training_pictures(classifier: Classifier, ids: Collection[str]) -> Iterator[tuple[str, Image.Image]]:
-    """Yield each of `ids` whose file is still where the run read it, and unchanged, with its picture."""
+def iter_training_thumbnails(
+    classifier: Classifier, ids: Collection[str]
+) -> Iterator[tuple[str, Image.Image]]:
+    """Yield each of `ids` whose file is still where the run read it, and unchanged, with its thumbnail."""
     record = classifier.record
     if not ids or not record.data:
         return
@@ -35,9 +37,9 @@ def iter_training_pictures(classifier: Classifier, ids: Collection[str]) -> Iter
         manifest = list_samples(Path(record.data), record.layout)
         manifest = replace(manifest, samples=[sample for sample in manifest.samples if sample.id in ids])
         for chunk in manifest.iter_chunks(CHUNK_SIZE):
-            if dataset := load_valid_samples(chunk, [PICTURE_SHAPE], record.encoding)[0]:
-                for name, digest, picture in zip(
-                    dataset.ids, dataset.digests, iter_pictures(dataset), strict=True
+            if dataset := load_valid_samples(chunk, [THUMBNAIL_SHAPE], record.encoding)[0]:
+                for name, digest, thumbnail in zip(
+                    dataset.ids, dataset.digests, iter_thumbnails(dataset), strict=True
                 ):
                     if digest in classifier.fingerprints:
-                        yield name, picture
+                        yield name, thumbnail

@@ -28,7 +28,7 @@ from ensemble.inference.predictions import Predictions
 from ensemble.pool.units import average_rows, list_unit_rows
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
 from ensemble.scoring.thresholds import get_threshold, predict_classes
-from ensemble.uncertainty.out_of_distribution import NEIGHBOR_COUNT, ReferenceSet, score_unknown
+from ensemble.uncertainty.unknown_samples import NEIGHBOR_COUNT, ReferenceSet, score_unknown
 from tasks.backbones.names import STATISTICS_BACKBONE
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.color_mode import (

@@ -43,9 +43,9 @@ def write_counts(path: Path, predictions: Predictions, min_confidence: float | N
 
 
 def write_proportions(path: Path, predictions: Predictions, validation: Validation | None) -> None:
-    """Write one row for each group and class. A group that has only foreign samples has no rows.
+    """Write one row for each group and class. A group that has only unknown samples has no rows.
 
-    Samples of low confidence or slightly out of distribution count, because the confusion matrix includes
+    Samples of low confidence or with a slightly high `ood_score` count, because the confusion matrix includes
     them too. Without `validation`, the file of an earlier prediction is deleted.
     """
     if not validation:

@@ -152,13 +152,21 @@ def plot_class_curves(curves: list[tuple[str, Curve]], point: Curve | None, *, i
             zorder=3 if is_named else 2,
         )
     names = [name for name, _ in curves[: len(_CURVE_COLORS)]]
-    axes.legend(axes.lines[: len(names)], names, loc=(0, 1.01), ncols=2, handlelength=1, labelspacing=0.2)
+    axes.legend(
+        axes.lines[: len(names)],
+        names,
+        loc=(0, 1.01),
+        ncols=2,
+        handlelength=1,
+        labelspacing=0.2,
+        columnspacing=1,
+    )
     if is_roc:
         axes.plot([0, 1], [0, 1], "--", color=MUTED_COLOR, linewidth=0.8)
     if point:
         position = (point.false_positive_rate, point.recall) if is_roc else (point.recall, point.precision)
         axes.plot(*position, "o", color=TEXT_COLOR, markersize=8, zorder=4, clip_on=False)
-    axes.set(xlim=(-0.01, 1.01), ylim=(-0.01, 1.01))
+    axes.set(xlim=(-0.01, 1.01), ylim=(-0.01, 1.01), xticks=np.linspace(0, 1, 6), yticks=np.linspace(0, 1, 6))
     return _format_as_percent(axes)
 
 

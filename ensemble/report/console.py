@@ -12,7 +12,8 @@ from ensemble.config import order_classes
 from ensemble.pool.pool import Pool
 from ensemble.pool.units import merge_units
 from ensemble.report.findings import Finding
-from ensemble.scoring.metrics import METRICS
+from ensemble.scoring.confusion import unpack_confusion
+from ensemble.scoring.metrics import METRICS, get_metric
 from ensemble.selection.splits import iter_splits
 from tasks.grouping.record import Grouping
 from tasks.runtime.messages import result_logger
@@ -29,7 +30,13 @@ def print_summary(
     lines = [f"{METRICS[ensemble.metric].title}, cross-validated: {format_estimate(ensemble.estimate)}"]
     if ensemble.test:
         lines.append(format_test_score(ensemble, ensemble.test))
-    lines += list_class_results(ensemble) + list_warnings(ensemble, pool, record, findings)
+    if ensemble.threshold is not None:
+        lines.append(format_threshold(ensemble))
+    if ensemble.rates:
+        lines.append(_format_rates(ensemble.rates, f"for {ensemble.positive}, cross-validated"))
+    if ensemble.test:
+        lines += list_class_scores(ensemble, ensemble.test, "on the test data")
+    lines += list_warnings(ensemble, pool, record, findings)
     lines += ["", *iter_notes(ensemble, pool, record)]
     if len(ensemble.fold_scores) > 1:
         lines.append(f"By fold: {format_list((f'{score:.3f}' for score in ensemble.fold_scores), 10)}")
@@ -60,16 +67,6 @@ def print_summary(
 def format_test_score(ensemble: Fusion, test: TestScore) -> str:
     count_text = format_count(test.samples, f"test {ensemble.row_noun}")
     return f"{METRICS[ensemble.metric].title} on {count_text}: {format_score_with_accuracy(test)}"
-
-
-def list_class_results(ensemble: Ensemble) -> list[str]:
-    """Return the lines on the positive class: its threshold, and its rates out of fold and on test data."""
-    lines = [] if ensemble.threshold is None else [format_threshold(ensemble)]
-    if ensemble.rates:
-        lines.append(_format_rates(ensemble.rates, f"for {ensemble.positive}, cross-validated"))
-    if ensemble.test:
-        lines += list_class_scores(ensemble, ensemble.test, "on the test data")
-    return lines
 
 
 def format_threshold(ensemble: Fusion) -> str:
@@ -250,9 +247,19 @@ def _iter_estimate_warnings(ensemble: Ensemble, pool: Pool, record: RunRecord | 
 
 
 def compute_chance_score(ensemble: Ensemble, pool: Pool) -> float:
-    """Return the score of a classifier that uses only the class frequencies."""
-    frequencies = np.bincount(pool.labels, minlength=len(pool.classes)) / len(pool.labels)
-    return METRICS[ensemble.metric].compute_chance(frequencies, pool.get_scored_mask(ensemble.unscored))
+    """Return the score of a classifier that uses only the class frequencies.
+
+    With a threshold, it must predict each class as often as the ensemble does.
+    """
+    class_count = len(pool.classes)
+    metric = get_metric(ensemble, pool.classes)
+    scored = pool.get_scored_mask(ensemble.unscored)
+    frequencies = np.bincount(pool.labels, minlength=class_count) / len(pool.labels)
+    if ensemble.threshold is None or not ensemble.validation or metric.uses_probabilities:
+        return metric.compute_chance(frequencies, scored)
+    weights = np.outer(frequencies, unpack_confusion(ensemble.validation.confusion, pool.classes).sum(axis=0))
+    labels, predicted = np.divmod(np.arange(weights.size), class_count)
+    return float(metric.score_reweighted(predicted.astype(float), labels, weights.reshape(1, -1), scored)[0])
 
 
 def _iter_group_caveats(pool: Pool, groups: Ints) -> Iterator[str]:

@@ -16,8 +16,8 @@ from ensemble.report import charts
 from ensemble.report.console import (
     compute_chance_score,
     format_significance,
+    format_threshold,
     iter_notes,
-    list_class_results,
     list_warnings,
 )
 from ensemble.report.curves import (
@@ -69,7 +69,7 @@ def build_summary_section(
             METRICS[ensemble.metric].title, {"This ensemble": ensemble.estimate} | rows
         ),
         "significance": format_significance(ensemble.lead) if ensemble.lead and has_comparison else None,
-        "class_results": list_class_results(ensemble),
+        "threshold": None if ensemble.threshold is None else format_threshold(ensemble),
         "warnings": list_warnings(ensemble, pool, record, findings),
         "chance": compute_chance_score(ensemble, pool),
         "notes": list(iter_notes(ensemble, pool, record)),
@@ -152,7 +152,7 @@ def build_curves_section(results: Results, positive: str | None) -> Section:
             compute_confusion_matrix(results.predicted, results.labels, len(results.classes))
         )
         point = Curve(1 - rates.specificity[index], rates.recall[index], rates.precision[index])
-    curves = [(truncate_label(name, 20), scores.curve) for name, scores in plotted]
+    curves = [(truncate_label(name, 16), scores.curve) for name, scores in plotted]
     return {
         "rows": rows,
         "plotted_count": len(plotted),

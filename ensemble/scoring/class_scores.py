@@ -42,18 +42,17 @@ def score_class(scores: Floats, is_positive: Mask, units: Ints) -> ClassScores |
     curves = (compute_curve(weights[block] @ counts) for block in slice_blocks(_DRAW_COUNT, cell_count))
     draws = np.hstack([(curve.auc, curve.average_precision) for curve in curves])
     curve = compute_curve(counts.sum(axis=0))
-    # The units of the smaller side limit the precision of both areas.
-    sides = (np.unique(units[mask], return_inverse=True)[1] for mask in (is_positive, ~is_positive))
-    limiting_units = min(sides, key=np.max)
-    auc, average_precision = (
-        clip_interval(
-            METRICS["roc_auc"],
-            compute_interval(min(float(area), 1), area_draws, limiting_units),
-            int(limiting_units.max()) + 1,
-        )
-        for area, area_draws in zip((curve.auc, curve.average_precision), draws, strict=True)
+    positive_units, negative_units = (
+        np.unique(units[mask], return_inverse=True)[1] for mask in (is_positive, ~is_positive)
     )
-    return ClassScores(curve, auc, average_precision)
+
+    def estimate_area(area: Floats, area_draws: Floats, limiting_units: Ints) -> Estimate:
+        estimate = compute_interval(min(float(area), 1), area_draws, limiting_units)
+        return clip_interval(METRICS["roc_auc"], estimate, int(limiting_units.max()) + 1)
+
+    # The side with fewer units limits the precision of the AUC.
+    auc = estimate_area(curve.auc, draws[0], min(positive_units, negative_units, key=np.max))
+    return ClassScores(curve, auc, estimate_area(curve.average_precision, draws[1], positive_units))
 
 
 def estimate_rates(is_predicted: Mask, is_positive: Mask, units: Ints) -> Rates:

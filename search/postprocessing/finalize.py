@@ -25,7 +25,7 @@ from search.config.settings import Settings
 from search.postprocessing.distillation import distill_ensemble
 from search.postprocessing.guidance import compute_guidance
 from search.postprocessing.holdout import score_test
-from search.postprocessing.large_pictures import render_large_pictures
+from search.postprocessing.large_thumbnails import render_large_thumbnails
 from search.postprocessing.latency import LatencyProfiler, record_latencies
 from search.postprocessing.selection import select_ensemble
 from search.postprocessing.thumbnails import write_thumbnails
@@ -85,11 +85,11 @@ def finalize_run(
         result_logger.info(f"The tables are in {run_directory.store.location}/{PAPER_FILE}")
     if not (previous and previous.is_equivalent(ensemble) and has_current_results):
         try:
-            pictures = render_large_pictures(load_classifier(), manifest, pool)
+            thumbnails = render_large_thumbnails(load_classifier(), manifest, pool)
         except InputError as error:
             logger.info(f"Note: The report has no heat maps. {error}")
-            pictures = []
-        write_thumbnails(run_directory.path, dataset, pool, ensemble, pictures)
+            thumbnails = []
+        write_thumbnails(run_directory.path, dataset, pool, ensemble, thumbnails)
     write_report(run_directory.path, pool, ensemble, findings)
     result_logger.info(f"The report is in {run_directory.store.location}/{REPORT_FILE}")
     if settings.distill:

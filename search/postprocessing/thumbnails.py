@@ -30,20 +30,20 @@ _GALLERY_FACTOR = 4
 
 
 def write_thumbnails(
-    directory: Path, dataset: Dataset, pool: Pool, ensemble: Ensemble, pictures: list[Thumbnail]
+    directory: Path, dataset: Dataset, pool: Pool, ensemble: Ensemble, large_thumbnails: list[Thumbnail]
 ) -> None:
-    """Store `pictures`, and thumbnails of the possible label errors that they lack."""
+    """Store `large_thumbnails`, and thumbnails of the possible label errors that they lack."""
     pool = pool.use_refit_logits()
     probabilities = predict_out_of_fold(pool, ensemble.members, ensemble.calibration)
     most_confident_sample = pool.samples[probabilities[np.arange(len(pool.labels)), pool.labels].argmax()]
-    shown = {picture.sample for picture in pictures if picture.role == "suspect"}
+    shown = {thumbnail.sample for thumbnail in large_thumbnails if thumbnail.role == "suspect"}
     others = [
         sample for sample in _select_thumbnail_samples(ensemble, pool, probabilities) if sample not in shown
     ]
     colorizations = {parse_member_name(name).colorization for name in pool.members}
     write_thumbnail_table(
         directory,
-        pictures
+        large_thumbnails
         + _render_thumbnails(dataset, others)
         + _render_examples(dataset, most_confident_sample, colorizations),
     )

@@ -5,7 +5,7 @@ from PIL import Image
 
 from ensemble import load
 from ensemble.artifacts.run_record import read_run_record
-from ensemble.explanation.heat_maps import PICTURE_SHAPE, explain_dataset
+from ensemble.explanation.heat_maps import THUMBNAIL_SHAPE, explain_dataset
 from tasks.data.dataset import load_dataset
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import list_samples
@@ -41,7 +41,7 @@ def test_the_peak_lies_on_the_cue(write_run, tmp_path, recipe):
     centers = write_squares(tmp_path / "new", 10, 1, margin)
     classifier = load(write_run(tmp_path / "run", tmp_path / "train", [{"size": 48} | recipe]))
     manifest = list_samples(tmp_path / "new", Layout())
-    dataset = load_dataset(manifest, classifier.shapes | {PICTURE_SHAPE}, classifier.record.encoding)
+    dataset = load_dataset(manifest, classifier.shapes | {THUMBNAIL_SHAPE}, classifier.record.encoding)
     targets = np.array([classifier.record.classes.index(label) for label in dataset.labels])
     hit_count = 0
     for name, (heat_map, _) in zip(

@@ -85,7 +85,7 @@ def test_unknown_samples_are_flagged_and_count_for_review(predict, image_directo
     }
     assert all(is_flagged[f"other/p9_{index}.png"] for index in range(3))
     assert sum(is_flagged.values()) <= 3 + 4
-    assert f"Out of distribution: {sum(is_flagged.values())} of 27" in result.stdout
+    assert f"Unknown samples (out_of_distribution): {sum(is_flagged.values())} of 27" in result.stdout
     assert list(read_rows(tmp_path / "p-counts.csv")[-1].values()) == ["p9", "3", "0", "0", "3"]
 
 

@@ -146,8 +146,8 @@ def test_names_are_escaped_in_the_page_the_figures_and_the_csv(run):
 
 def test_the_methods_give_settings_and_versions_but_no_address(run):
     text = extract_text(run[3].partition('id="methods"')[2])
-    for fact in "8-bit stacks of 16 lights", "5 folds", "dinov2, resnet18", "torch 2.16.0", "epochs: 1, 60":
-        assert fact in text
+    for phrase in "8-bit stacks of 16 lights", "5 folds", "dinov2, resnet18", "torch 2.16.0", "epochs: 1, 60":
+        assert phrase in text
     assert "10.1.2.3" not in run[3]
 
 

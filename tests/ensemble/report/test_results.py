@@ -1,5 +1,6 @@
 """A run with a sheet, units and a threshold, checked from results.csv alone."""
 
+import re
 import shutil
 
 import numpy as np
@@ -103,7 +104,9 @@ def test_the_test_figures_and_curves_follow_from_results_csv(finished):
     assert set(zip(false_positive_rate.round(9), recall.round(9), strict=True)) <= points
     expected_precision = metrics.average_precision_score(is_ill, units.p_ill)
     assert scores.average_precision.score == pytest.approx(expected_precision)
-    assert f"<td>{expected_precision:.3f} <span" in (root / "run/report.html").read_text()
+    page = (root / "run/report.html").read_text()
+    assert f"<td>{expected_precision:.3f} <span" in page
+    assert re.search(f"<td>Test</td><td>{sensitivity:.3f} .*?<td>{specificity:.3f} ", page)
 
 
 def test_results_csv_has_every_sample_and_column_as_text(finished):

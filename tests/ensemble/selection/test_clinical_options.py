@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 from ensemble.config import Selection, order_classes
-from ensemble.report.console import list_warnings
+from ensemble.report.console import compute_chance_score, list_warnings
 from ensemble.scoring.fusion import fuse_logits
 from ensemble.selection.build import build_ensemble
 from tasks.runtime.errors import InputError
@@ -50,6 +50,14 @@ def test_the_estimate_and_the_rates_are_those_of_the_thresholded_predictor(targe
     assert all(estimate.low < rates[name] < estimate.high for name, estimate in ensemble.rates)
     accuracy = np.mean(np.where(is_predicted, 1, 2 * probabilities[:, ::2].argmax(axis=1)) == new.labels)
     assert ensemble.estimate.low < accuracy < ensemble.estimate.high
+
+
+def test_chance_with_a_threshold_is_the_score_of_the_shuffled_predictions():
+    pool = POPULATION.draw_pool(200)
+    ensemble = build_ensemble(pool, Selection(metric="accuracy", positive="c2", sensitivity=1))
+    probabilities = predict_probabilities(ensemble, pool)
+    predicted = np.where(probabilities[:, 2] >= ensemble.threshold, 2, probabilities[:, :2].argmax(axis=1))
+    assert compute_chance_score(ensemble, pool) == pytest.approx(np.mean(predicted == pool.labels[:, None]))
 
 
 def test_too_few_positives_for_the_target_are_reported():

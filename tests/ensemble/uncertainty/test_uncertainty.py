@@ -12,8 +12,8 @@ from ensemble.artifacts.schema import Validation
 from ensemble.inference.counts import write_proportions
 from ensemble.inference.predictions import Predictions
 from ensemble.uncertainty.conformal import compute_prediction_sets, summarize_label_probabilities
-from ensemble.uncertainty.out_of_distribution import ReferenceSet, score_unknown
 from ensemble.uncertainty.proportions import _draw_rates, estimate_proportions
+from ensemble.uncertainty.unknown_samples import ReferenceSet, score_unknown
 
 
 @pytest.mark.parametrize("calibration_count", [300, 7000])

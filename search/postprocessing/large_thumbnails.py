@@ -1,10 +1,10 @@
-"""The pictures that the report shows at full size: likely label errors, typical samples and heat maps."""
+"""The thumbnails that the report shows at full size: likely label errors, typical samples and heat maps."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from ensemble.explanation.heat_maps import PICTURE_SHAPE, explain_dataset, iter_pictures
+from ensemble.explanation.heat_maps import THUMBNAIL_SHAPE, explain_dataset, iter_thumbnails
 from ensemble.inference.classifier import Classifier
 from ensemble.pool.pool import Pool
 from ensemble.report.curves import predict_out_of_fold
@@ -20,8 +20,8 @@ from tasks.data.resize import Shape
 from tasks.discovery.scan import Manifest
 
 
-def render_large_pictures(classifier: Classifier, manifest: Manifest, pool: Pool) -> list[Thumbnail]:
-    """Return the pictures, from files that are decoded again. Raise InputError if one has been moved."""
+def render_large_thumbnails(classifier: Classifier, manifest: Manifest, pool: Pool) -> list[Thumbnail]:
+    """Return the thumbnails, from files that are decoded again. Raise InputError if one has been moved."""
     pool = pool.use_refit_logits()
     probabilities = predict_out_of_fold(pool, classifier.ensemble.members, classifier.ensemble.calibration)
     errors = find_label_errors(pool, probabilities)[:GALLERY_SIZE]
@@ -38,9 +38,9 @@ def render_large_pictures(classifier: Classifier, manifest: Manifest, pool: Pool
 
     def load_samples(ids: list[str], shape: Shape) -> Dataset:
         subset = replace(manifest, samples=[samples_by_id[sample] for sample in ids])
-        return load_dataset(subset, [PICTURE_SHAPE, shape], classifier.record.encoding)
+        return load_dataset(subset, [THUMBNAIL_SHAPE, shape], classifier.record.encoding)
 
-    shown = load_samples([*typical_classes, *(error.sample for error in errors)], PICTURE_SHAPE)
+    shown = load_samples([*typical_classes, *(error.sample for error in errors)], THUMBNAIL_SHAPE)
     dataset = load_samples(
         [sample for sample, _ in explained], classifier.models[name].candidate.recipe.shape
     )
@@ -52,7 +52,7 @@ def render_large_pictures(classifier: Classifier, manifest: Manifest, pool: Pool
         *(Thumbnail("evidence", *pair, b"") for pair in explained),
     ]
     images = [
-        *iter_pictures(shown),
+        *iter_thumbnails(shown),
         *(overlay for _, overlay in explain_dataset(classifier, dataset, targets, [name])),
     ]
     return [
