@@ -48,7 +48,7 @@ def score_class(scores: Floats, is_positive: Mask, units: Ints) -> ClassScores |
 
     def estimate_area(area: Floats, area_draws: Floats, limiting_units: Ints) -> Estimate:
         estimate = compute_interval(min(float(area), 1), area_draws, limiting_units)
-        return clip_interval(METRICS["roc_auc"], estimate, int(limiting_units.max()) + 1)
+        return clip_interval(METRICS["roc_auc"], estimate, len(limiting_units))
 
     # The side with fewer units limits the precision of the AUC.
     auc = estimate_area(curve.auc, draws[0], min(positive_units, negative_units, key=np.max))

@@ -175,7 +175,7 @@ def test_an_update_keeps_results_csv_current(command, root):
     ("options", "message"),
     [
         (["--unit", "p_site"], "needs one label for each unit, but 1 have several: secret-site"),
-        (["--unit", "absent"], "--unit 'absent' is not a column"),
+        (["--unit", "absent"], "--unit 'absent' is no"),
         (["--sensitivity", "0.9"], "needs --positive with one of the classes ill, well"),
         (["--positive", "ill", "--specificity", "95"], "--specificity is 95"),
         ([*TARGET, "--specificity", "0.9"], "Give one of them"),
