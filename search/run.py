@@ -55,6 +55,10 @@ def main(
         Path | None,
         Option(metavar="DIR", description="The image directory of a test table. Default: --images."),
     ] = None,
+    covariates: Annotated[
+        str | None,
+        Option(metavar="A,B", description="Columns of the sheet to use as inputs, beside the images."),
+    ] = None,
     metric: Annotated[MetricName | None, Option(description="Default: f1_macro.")] = None,
     order: cli_options.OrderOption = None,
     unit: cli_options.UnitOption = None,

@@ -9,9 +9,16 @@ class Confounder(BaseModel, frozen=True):
     """A column that predicts the label and that the features reveal, with a linear probe's scores."""
 
     column: str
-    score: float  # On the run's folds.
     # On values that the probe was not trained on. None if the label or the groups leave no such split.
-    unseen_score: float | None
+    unseen_score: float | None = None
+    # The same with the column shuffled within each class. Such splits lose as many samples of each class.
+    control_score: float | None = None
+
+    @property
+    def drop(self) -> float:
+        if self.unseen_score is None or self.control_score is None:
+            return 0
+        return self.control_score - self.unseen_score
 
 
 class Guidance(BaseModel, frozen=True):

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from ensemble.arrays import Floats, Ints
 from ensemble.artifacts.columns import Columns
 from ensemble.artifacts.guidance import Confounder
-from ensemble.guidance.probe import Probe, iter_fold_splits, predict_ridge
+from ensemble.guidance.probe import Probe, list_fold_splits, predict_ridge
 from tasks.data.covariates import normalize_cell, parse_number
 
 MAX_SAMPLE_COUNT = 3000
@@ -40,7 +40,7 @@ def predicts_label(values: Ints, labels: Ints, folds: Ints, groups: Ints) -> boo
     """Return whether the class frequencies of each value carry over to the other folds."""
     targets = _encode_one_hot(labels)
     predictions = np.zeros_like(targets)
-    for is_training, is_evaluation in iter_fold_splits(folds):
+    for is_training, is_evaluation in list_fold_splits(folds):
         counts = np.zeros((values.max() + 1, targets.shape[1]))
         np.add.at(counts, (values[is_training], labels[is_training]), 1)
         totals = counts.sum(axis=1, keepdims=True)
@@ -58,7 +58,7 @@ def find_confounders(probe: Probe, columns: Columns, sign: int = 1) -> list[Conf
     probe = replace(
         probe, **{name: getattr(probe, name)[rows] for name in ("features", "labels", "folds", "groups")}
     )
-    splits = list(iter_fold_splits(probe.folds))
+    splits = list_fold_splits(probe.folds)
     confounders = []
     for header, cells in columns.items():
         values = np.unique(list(map(normalize_cell, cells[rows])), return_inverse=True)[1]
@@ -67,16 +67,25 @@ def find_confounders(probe: Probe, columns: Columns, sign: int = 1) -> list[Conf
         # Features reveal any correlate of the label, so both sides have their class means removed.
         targets = _subtract_class_means(_encode_one_hot(values), probe.labels)
         predictions = predict_ridge(_subtract_class_means(probe.features, probe.labels), targets, splits)
-        is_revealed = _is_correlated(predictions, targets, probe.groups)
-        if is_revealed or _follows_label(values, probe.labels):
-            unseen_score = _score_unseen_values(probe, values) if is_revealed else None
+        if _is_correlated(predictions, targets, probe.groups):
+            unseen_score = _score_unseen_values(probe, values)
+            control_score = _score_unseen_values(probe, _shuffle_within_classes(probe, values))
             confounders.append(
-                Confounder(column=header, score=probe.compute_score(splits), unseen_score=unseen_score)
+                Confounder(column=header, unseen_score=unseen_score, control_score=control_score)
             )
-    return sorted(
-        confounders,
-        key=lambda item: np.inf if item.unseen_score is None else sign * (item.unseen_score - item.score),
-    )
+        elif _follows_label(values, probe.labels):
+            confounders.append(Confounder(column=header))
+    return sorted(confounders, key=lambda confounder: -sign * confounder.drop)
+
+
+def _shuffle_within_classes(probe: Probe, values: Ints) -> Ints:
+    """Return `values`, shuffled among groups of one class. A group is represented by its first sample."""
+    _, first_rows, groups = np.unique(probe.groups, return_index=True, return_inverse=True)
+    labels = probe.labels[first_rows]
+    shuffled = np.empty(len(labels), int)
+    random_order = np.lexsort([np.random.default_rng(0).random(len(labels)), labels])
+    shuffled[labels.argsort(kind="stable")] = values[first_rows][random_order]
+    return shuffled[groups]
 
 
 def _follows_label(values: Ints, labels: Ints) -> bool:
@@ -88,13 +97,14 @@ def _follows_label(values: Ints, labels: Ints) -> bool:
 
 def _score_unseen_values(probe: Probe, values: Ints) -> float | None:
     """Return the score with folds by value, in which no evaluated sample's group is trained on."""
-    # Values are dealt out in order of their main class, so that every part's complement has each class.
+    values = np.unique(values, return_inverse=True)[1]
+    # Values are assigned round-robin in order of their main class, which stratifies the parts.
     main_classes = [Counter(probe.labels[values == value]).most_common(1)[0] for value in np.unique(values)]
     order = sorted(range(len(main_classes)), key=main_classes.__getitem__)
     parts = np.argsort(order)[values] % _UNSEEN_PART_COUNT
     splits = [
         (~np.isin(probe.groups, probe.groups[is_evaluation]), is_evaluation)
-        for _, is_evaluation in iter_fold_splits(parts)
+        for _, is_evaluation in list_fold_splits(parts)
     ]
     return probe.compute_score(splits) if all(is_training.any() for is_training, _ in splits) else None
 

@@ -1,11 +1,14 @@
 """A linear probe's score against the number of labelled samples."""
 
+import math
+
 import numpy as np
 
-from ensemble.guidance.probe import Probe, iter_fold_splits
+from ensemble.guidance.probe import Probe, list_fold_splits
 
 _DIVISORS = 8, 4, 2, 1
 _MIN_SAMPLE_COUNT = 100
+_EVALUATED_SAMPLE_COUNT = 6000  # Further folds would add time, and little precision.
 _AVERAGED_SAMPLE_COUNT = 4000  # Smaller data is noisier, so its scores are averaged over disjoint subsets.
 
 
@@ -20,7 +23,8 @@ def compute_learning_curve(probe: Probe) -> list[tuple[int, float]]:
     group_folds[groups] = probe.folds
     order = np.lexsort([np.random.default_rng(0).permutation(len(group_folds)), group_folds])
     ranks = order.argsort()[groups]
-    splits = list(iter_fold_splits(probe.folds))
+    splits = list_fold_splits(probe.folds)
+    splits = splits[: math.ceil(len(splits) * _EVALUATED_SAMPLE_COUNT / len(groups))]
     training_size = np.mean([is_training.sum() for is_training, _ in splits])
     curve = []
     for divisor in _DIVISORS:

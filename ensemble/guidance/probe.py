@@ -1,6 +1,6 @@
 """Cross-validated ridge regression on cached features, at a cost that does not grow with their width."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from ensemble.arrays import Floats, Ints, Mask
 from ensemble.scoring.calibration import fit_temperatures
 from ensemble.scoring.fusion import scale_logits
 
-type Splits = Iterable[tuple[Mask, Mask]]  # The training rows and the evaluation rows of each fit.
+type Splits = Sequence[tuple[Mask, Mask]]  # The training rows and the evaluation rows of each fit.
 
 _MAX_FEATURE_COUNT = 512
 _PENALTY = 0.2  # That of the head `kernel_linear`.
@@ -30,12 +30,16 @@ def standardize_features(features: Floats) -> Floats:
     return inputs
 
 
-def predict_ridge(features: Floats, targets: Floats, splits: Splits, weights: Floats | None = None) -> Floats:
-    """Return the predictions of `targets` (samples, outputs) on the evaluation rows, and 0 on any others."""
-    weights = np.ones(len(targets)) if weights is None else weights
+def predict_ridge(features: Floats, targets: Floats, splits: Splits, labels: Ints | None = None) -> Floats:
+    """Return the predictions of `targets` (samples, outputs) on the evaluation rows, and 0 on any others.
+
+    With `labels`, every class has the same weight in each fit.
+    """
+    labels = np.zeros(len(targets), int) if labels is None else labels
     predictions = np.zeros(targets.shape)
     for is_training, is_evaluation in splits:
-        roots = np.sqrt(weights[is_training] / weights[is_training].mean(), dtype=np.float32)[:, None]
+        weights = 1 / np.bincount(labels[is_training])[labels[is_training]]
+        roots = np.sqrt(weights / weights.mean(), dtype=np.float32)[:, None]
         inputs = np.hstack([features[is_training] * roots, roots])  # The last column is the intercept.
         gram = (inputs.T @ inputs).astype(float) + _PENALTY * np.eye(inputs.shape[1])
         moments = inputs.T @ (targets[is_training] * roots).astype(np.float32)
@@ -44,9 +48,8 @@ def predict_ridge(features: Floats, targets: Floats, splits: Splits, weights: Fl
     return predictions
 
 
-def iter_fold_splits(folds: Ints) -> Iterator[tuple[Mask, Mask]]:
-    for fold in np.unique(folds):
-        yield folds != fold, folds == fold
+def list_fold_splits(folds: Ints) -> Splits:
+    return [(folds != fold, folds == fold) for fold in np.unique(folds)]
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,10 @@ class Probe:
     score_probabilities: Callable[[Floats, Ints], float]
 
     def compute_score(self, splits: Splits) -> float:
-        """Return the score of the pooled predictions. Each sample must be evaluated once."""
-        weights = 1 / np.bincount(self.labels)[self.labels]
+        """Return the score of the pooled predictions. No sample may be evaluated twice."""
         targets = (self.labels[:, None] == np.arange(self.class_count)).astype(np.float32)
-        logits = predict_ridge(self.features, targets, splits, weights)
-        [temperature] = fit_temperatures(logits.T[None], self.labels)
-        return self.score_probabilities(scale_logits(logits, temperature), self.labels)
+        is_evaluated = np.any([is_evaluation for _, is_evaluation in splits], axis=0)
+        logits = predict_ridge(self.features, targets, splits, self.labels)[is_evaluated]
+        labels = self.labels[is_evaluated]
+        [temperature] = fit_temperatures(logits.T[None], labels)
+        return self.score_probabilities(scale_logits(logits, temperature), labels)

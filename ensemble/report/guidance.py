@@ -34,6 +34,6 @@ def list_findings(directory: Path, pool: Pool, ensemble: Ensemble) -> list[Findi
         )
     return [
         *findings,
-        build_learning_curve_finding(record.guidance),
+        build_learning_curve_finding(record.guidance, ensemble),
         build_budget_finding(directory, pool, ensemble, record),
     ]

@@ -20,18 +20,19 @@ from ensemble.scoring.metrics import METRICS
 from ensemble.selection.cross_validation import cross_validate_selection
 from tasks.recipe import COVARIATE_HEADS
 
+_NO_GAIN = "would probably add little"
 _MIN_ERROR_REDUCTION = 0.04  # A gain matters if it removes this fraction of the distance to a perfect score.
 
 
-def build_learning_curve_finding(guidance: Guidance | None) -> Finding:
-    if not (guidance and guidance.learning_curve):
+def build_learning_curve_finding(guidance: Guidance | None, ensemble: Ensemble) -> Finding:
+    if not (guidance and guidance.learning_curve and guidance.metric == ensemble.metric):
         return Finding()
     metric = METRICS[guidance.metric].title
     counts, scores = np.transpose(guidance.learning_curve)
-    verdict = "help" if _is_material_gain(guidance.metric, scores[-2], scores[-1]) else "add little"
+    verdict = _describe_gain(ensemble, scores[-2], scores[-1]) or _NO_GAIN
     return Finding(
         advice=[
-            f"More labels would probably {verdict}: a linear probe scores {scores[-2]:.3f} with half of "
+            f"More labels {verdict}: a linear probe scores {scores[-2]:.3f} with half of "
             f"them, and {scores[-1]:.3f} with all."
         ],
         section="learning-curve",
@@ -55,16 +56,21 @@ def build_budget_finding(directory: Path, pool: Pool, ensemble: Ensemble, record
     early_score = cross_validate_selection(early_pool, ensemble.selection).estimate.score
     score = ensemble.estimate.score
     evidence = f"the estimate was {early_score:.3f} halfway through the search, and is {score:.3f} now"
-    if _is_material_gain(ensemble.metric, early_score, score):
-        advice = f"More budget would probably help: {evidence}."
-    elif "linear" in heads:
-        advice = f"More budget would probably add little: {evidence}."
-    else:
-        advice = f"Only a much larger budget may help, by adding fine-tuned networks: {evidence}."
-    return Finding(advice=[advice])
+    fallback = _NO_GAIN if "linear" in heads else "may help only once it allows fine-tuning"
+    return Finding(
+        advice=[f"More budget {_describe_gain(ensemble, early_score, score) or fallback}: {evidence}."]
+    )
 
 
-def _is_material_gain(name: MetricName, before: float, after: float) -> bool:
+def _describe_gain(ensemble: Ensemble, before: float, after: float) -> str | None:
+    """Return a verb phrase if the gain is material. It is weaker for a gain within the noise."""
+    if not is_material_gain(ensemble.metric, before, after):
+        return None
+    standard_error = (ensemble.estimate.high - ensemble.estimate.low) / 4
+    return "would probably help" if abs(after - before) > standard_error else "may help"
+
+
+def is_material_gain(name: MetricName, before: float, after: float) -> bool:
     metric = METRICS[name]
     error = metric.signed_optimum - metric.sign * before
     return metric.sign * (after - before) > _MIN_ERROR_REDUCTION * error and round(before, 3) != round(

@@ -11,9 +11,11 @@ from ensemble.arrays import Ints
 from ensemble.artifacts.columns import SplitName
 from ensemble.artifacts.guidance import Confounder, Guidance
 from ensemble.artifacts.schema import Ensemble
+from ensemble.config import MetricName
 from ensemble.guidance.confounders import is_categorical, predicts_label
 from ensemble.pool.pool import Pool
 from ensemble.report.findings import Finding
+from ensemble.report.next_steps import is_material_gain
 from ensemble.report.results import Results
 from ensemble.scoring.metrics import METRICS, get_metric
 from tasks.data.covariates import normalize_cell, select_columns
@@ -39,8 +41,9 @@ def build_subgroup_finding(
     }
     confounders = {}
     if guidance:
-        metric = METRICS[guidance.metric].title
-        confounders = {item.column: _describe_confounder(item, metric) for item in guidance.confounders}
+        confounders = {
+            item.column: _describe_confounder(item, guidance.metric) for item in guidance.confounders
+        }
     warnings = list(confounders.values())[:1]
     if other_columns := list(confounders)[1:]:
         warnings[0] += f" Further possible confounders, in the report: {format_list(other_columns)}."
@@ -52,18 +55,23 @@ def build_subgroup_finding(
     )
 
 
-def _describe_confounder(confounder: Confounder, metric: str) -> str:
+def _describe_confounder(confounder: Confounder, metric: MetricName) -> str:
     column = confounder.column
-    if confounder.unseen_score is None:
+    unseen_score = confounder.unseen_score
+    control_score = confounder.control_score
+    if unseen_score is None or control_score is None:
         return (
             f"The column {column} predicts the label, and these samples allow no score on unseen values of "
             "it. Unless it is derived from the label, the score may measure that column instead."
         )
-    return (
-        f"The column {column} predicts the label, and the images reveal it. {metric} of a linear probe: "
-        f"{confounder.score:.3f} on the run's folds, and {confounder.unseen_score:.3f} on unseen values of "
-        "that column. If new samples will have other values, name it in --groups for a new run."
+    text = (
+        f"The column {column} predicts the label, and the images reveal it. On unseen values of it, a linear "
+        f"probe's {METRICS[metric].title} is {unseen_score:.3f}, against {control_score:.3f} with the column "
+        "shuffled within each class."
     )
+    if is_material_gain(metric, unseen_score, control_score):
+        text += " If new samples will have other values, name it in --groups for a new run."
+    return text
 
 
 def _score_column(

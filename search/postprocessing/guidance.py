@@ -36,12 +36,15 @@ def compute_guidance(
 
     Missing features are extracted only for the samples that the search for confounders reads.
     """
+    covariates = {name.casefold() for name in run_directory.record.settings["covariates"]}
+    # A covariate is an intended input, so it is not a confounder.
+    columns = {header: cells for header, cells in pool.columns.items() if header.casefold() not in covariates}
     candidate = derive_frozen_candidate(run_directory.list_complete_candidates())
     store = run_directory.open_features(candidate)
     digests = run_directory.data.dataset.digests
     missing_rows = store.find_missing_rows(digests)
     if len(missing_rows):
-        if not any(map(is_categorical, pool.columns.values())):
+        if not any(map(is_categorical, columns.values())):
             return None
         digests = digests[:MAX_SAMPLE_COUNT]
         missing_rows = missing_rows[missing_rows < len(digests)]
@@ -59,7 +62,7 @@ def compute_guidance(
     )
     return Guidance(
         metric=ensemble.metric,
-        confounders=tuple(find_confounders(probe, pool.columns, metric.sign)),
+        confounders=tuple(find_confounders(probe, columns, metric.sign)),
         learning_curve=tuple(compute_learning_curve(probe)) if len(digests) == len(pool.samples) else (),
     )
 

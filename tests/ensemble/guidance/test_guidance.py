@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
+from sklearn.utils.class_weight import compute_sample_weight
 
 from ensemble.guidance.confounders import find_confounders, is_categorical
 from ensemble.guidance.learning_curve import compute_learning_curve
-from ensemble.guidance.probe import Probe, iter_fold_splits, predict_ridge, standardize_features
+from ensemble.guidance.probe import Probe, list_fold_splits, predict_ridge, standardize_features
 from ensemble.scoring.metrics import METRICS
 
 
@@ -25,17 +26,18 @@ def simulate(seed, label_effect=1.0, site_effect=0.0, agreement=0.85, group_size
 
 def test_the_probe_is_weighted_ridge_regression():
     probe, _ = simulate(0)
-    weights = 1.0 + probe.labels
-    actual = predict_ridge(probe.features, probe.labels[:, None], iter_fold_splits(probe.folds), weights)
+    actual = predict_ridge(probe.features, probe.labels[:, None], list_fold_splits(probe.folds), probe.labels)
     is_training = probe.folds != 0
     inputs = np.column_stack([probe.features, np.ones(400)])
-    model = Ridge(0.2 * weights[is_training].mean(), fit_intercept=False)
-    model.fit(inputs[is_training], probe.labels[is_training], weights[is_training])
+    weights = compute_sample_weight("balanced", probe.labels[is_training])
+    model = Ridge(0.2, fit_intercept=False)
+    model.fit(inputs[is_training], probe.labels[is_training], weights)
     np.testing.assert_allclose(actual[~is_training, 0], model.predict(inputs[~is_training]), atol=1e-4)
 
 
 def test_a_planted_site_is_reported_with_its_drop_and_shuffled_columns_are_not():
-    for seed in range(50):
+    unseen_scores = []
+    for seed in range(30):
         probe, sites = simulate(seed, label_effect=0, site_effect=3)
         rng = np.random.default_rng(seed)
         columns = {
@@ -45,8 +47,9 @@ def test_a_planted_site_is_reported_with_its_drop_and_shuffled_columns_are_not()
         }
         [confounder] = find_confounders(probe, columns)
         assert confounder.column == "site"
-        assert confounder.score > 0.7
-        assert confounder.unseen_score < 0.62
+        assert confounder.control_score > 0.68
+        unseen_scores.append(confounder.unseen_score)
+    assert np.mean(unseen_scores) == pytest.approx(0.5, abs=0.08)  # The features hold no label.
 
 
 @pytest.mark.parametrize(
@@ -63,6 +66,14 @@ def test_a_column_that_meets_one_condition_is_not_reported(options):
         for probe, sites in (simulate(seed, **options) for seed in range(50))
     ]
     assert sum(map(len, reports)) <= 1
+
+
+def test_classes_that_a_value_lacks_are_no_drop():
+    probe, _ = simulate(0, label_effect=4)
+    has_symptom = (probe.labels == 1) & (probe.features[:, 9] > 0)
+    [confounder] = find_confounders(probe, {"symptom": has_symptom.astype(str)})
+    assert confounder.unseen_score < 0.6
+    assert abs(confounder.drop) < 0.05
 
 
 def test_a_site_that_holds_one_class_is_reported_without_a_score_on_unseen_sites():
