@@ -72,19 +72,39 @@ def docs_directory(tmp_path, monkeypatch, write_stripes, single_core):
     Path("docs").symlink_to(ROOT / "docs")
 
 
+@pytest.fixture
+def run_commands(docs_directory, monkeypatch, capsys):
+    def run(page):
+        monkeypatch.setattr("search.cli.run_cli_and_exit", run_cli)
+        for words in list_commands(page):
+            monkeypatch.setattr("sys.argv", ["ensemble-search", *words])
+            with pytest.raises(SystemExit) as exit_info:
+                cli.main()
+            assert exit_info.value.code == 0, (words, capsys.readouterr().err)
+
+    return run
+
+
 # The commands of cluster.md need a cluster: `make test-cluster` and `make test-slurm`.
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if list_commands(page) and page.stem != "cluster"],
+    [page for page in PAGES if list_commands(page) and page.stem not in ("cluster", "tutorial")],
     ids=lambda page: page.name,
 )
-def test_the_commands_of_a_page_succeed_in_turn(docs_directory, monkeypatch, capsys, page):
-    monkeypatch.setattr("search.cli.run_cli_and_exit", run_cli)
-    for words in list_commands(page):
-        monkeypatch.setattr("sys.argv", ["ensemble-search", *words])
-        with pytest.raises(SystemExit) as exit_info:
-            cli.main()
-        assert exit_info.value.code == 0, (words, capsys.readouterr().err)
+def test_the_commands_of_a_page_succeed_in_turn(run_commands, page):
+    run_commands(page)
+
+
+def test_the_tutorial_leads_from_a_sheet_to_a_figure(run_commands, capsys):
+    page = ROOT / "docs/tutorial.md"
+    data_program, figure_program = list_code_blocks(page, "python")
+    exec(data_program, {})
+    run_commands(page)
+    assert "28 groups" in capsys.readouterr().out
+    exec(figure_program, variables := {})
+    assert variables["test"]["patient"].value_counts().tolist() == [8] * 12
+    assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
+    assert all(map(Path.is_file, [Path("preview.png"), Path("runs/smears/reproduce.toml")]))
 
 
 def test_the_search_from_python(docs_directory, capsys):

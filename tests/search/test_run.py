@@ -257,7 +257,7 @@ def test_a_rejected_command_leaves_the_run_directory_unchanged(
         assert (read_mtimes(run_directory), (run_directory / "run.json").read_text()) == before
 
 
-def test_label_table_ids_columns_and_groups_reach_logits_and_predictions(command, stripes, tiny, tmp_path):
+def test_sheet_ids_columns_and_groups_reach_logits_and_predictions(command, stripes, tiny, tmp_path):
     (tmp_path / "images").mkdir()
     ids = ["007", "07", "7", *map(str, range(100, 145))]
     rows = ["Bild;Art;Farbe;Spender"]
