@@ -81,9 +81,9 @@ def write_onnx(bundle: Path) -> None:
     for value, shape in zip(model.graph.inputs, module.shapes, strict=True):
         value.name = get_input_name(shape)
         value.shape = ir.Shape(["samples", frame_count, shape.size, shape.size])
-    for output, (name, shape) in zip(model.graph.outputs, _list_outputs(classifier).items(), strict=True):
+    for output, (name, axes) in zip(model.graph.outputs, _list_outputs(classifier).items(), strict=True):
         output.name = name
-        output.shape = ir.Shape(shape)
+        output.shape = ir.Shape(axes)
     _inline_backbones(model, backbones, bodies)
     model.metadata_props.update(_build_metadata(classifier))
     weight_bytes = sum(
