@@ -19,7 +19,8 @@ _PENALTY = 0.2  # That of the head `kernel_linear`.
 def select_features(features: Floats) -> Floats:
     """Return evenly spaced columns of `features`: (samples, features)."""
     width = features.shape[1]
-    return features.take(np.linspace(0, width - 1, min(width, _MAX_FEATURE_COUNT)).astype(int), axis=1)
+    columns: Ints = np.linspace(0, width - 1, min(width, _MAX_FEATURE_COUNT)).astype(int)
+    return features[:, columns]
 
 
 def standardize_features(features: Floats) -> Floats:

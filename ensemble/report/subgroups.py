@@ -115,7 +115,7 @@ def list_empty_cell_warnings(pool: Pool, covariates: tuple[str, ...]) -> list[st
     for name, cells in zip(covariates, select_columns(covariates, pool.columns), strict=True):
         is_empty = np.equal(cells, "")
         if predicts_label(is_empty.astype(int), pool.labels, pool.folds, groups):
-            leaks.append(f"{name} ({format_count(is_empty.sum(), 'cell')})")
+            leaks.append(f"{name} ({format_count(cells.count(''), 'cell')})")
     if not leaks:
         return []
     return [
