@@ -20,6 +20,7 @@ from tasks.colorizations.hsvpp import enhance_contrast, fuse_hues
 from tasks.colorizations.normals import compute_normal_maps, render_relit_view
 from tasks.colorizations.views import (
     compute_spectral_cosines,
+    crop_foreground,
     normalize_local_contrast,
     select_bands,
     separate_stains,
@@ -131,6 +132,7 @@ COLORIZATIONS = _ColorizationTable(
         "channels": Colorization(),
         "rgb": Colorization(),
         "local_contrast": Colorization(normalize_local_contrast),
+        "foreground": Colorization(crop_foreground),
         "spectral_cosines": Colorization(compute_spectral_cosines),
         "stain_separation": Colorization(separate_stains),
     }

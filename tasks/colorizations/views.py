@@ -4,9 +4,12 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
 
 _BLUR_WIDTH = 1 / 12  # The standard deviation of the neighborhood, as a fraction of the side.
 _CONTRAST_GAIN = 48  # Grey levels for one standard deviation.
+_CROP_DEVIATIONS = 2.4  # Half the side of a crop, in standard deviations. A disc has a radius of 2.
+_MIN_CROP_FRACTION = 0.25
 # The optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001).
 _STAIN_DENSITIES = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 _STAIN_UNMIXING = torch.linalg.inv(_STAIN_DENSITIES)
@@ -42,6 +45,30 @@ def compute_spectral_cosines(stacks: Tensor) -> Tensor:
     components = torch.einsum("kn,snhw->skhw", basis / band_count, stacks)
     deviations = components - components.mean((2, 3), keepdim=True)
     return _scale_deviations(deviations / (deviations.square().mean((2, 3), keepdim=True).sqrt() + 0.1))
+
+
+def crop_foreground(stacks: Tensor) -> Tensor:
+    """Return the region that differs from the border, centred, magnified and turned to lie horizontally.
+
+    Its tail points right. Nothing is mirrored, so chirality remains.
+    """
+    grey = stacks.mean(1)
+    border = torch.cat([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]], 1).mean(1)
+    contrast = (grey - border[:, None, None]).abs().flatten(1)
+    weights = (contrast - contrast.mean(1, keepdim=True)).clamp(min=0).sqrt() + 1e-6
+    weights = (weights / weights.sum(1, keepdim=True))[..., None]
+    positions = affine_grid(torch.eye(2, 3)[None], [1, 1, *grey.shape[1:]], align_corners=False).flatten(1, 2)
+    center = (weights * positions).sum(1)
+    offsets = positions - center[:, None]
+    covariance = (weights * offsets).mT @ offsets
+    angle = torch.atan2(2 * covariance[:, 0, 1], covariance[:, 0, 0] - covariance[:, 1, 1]) / 2
+    axis = torch.stack([angle.cos(), angle.sin()], 1)
+    lengths = offsets @ axis[..., None]
+    scale = (_CROP_DEVIATIONS * (weights * lengths**2).sum(1).sqrt()).clamp(_MIN_CROP_FRACTION, 1)
+    axis = axis * torch.where((weights * lengths**3).sum(1) < 0, -scale, scale)
+    matrices = torch.stack([axis, torch.stack([-axis[:, 1], axis[:, 0]], 1), center], 2)
+    grid = affine_grid(matrices, list(stacks.shape), align_corners=False)
+    return grid_sample(stacks, grid, padding_mode="border", align_corners=False)
 
 
 def _scale_deviations(deviations: Tensor) -> Tensor:

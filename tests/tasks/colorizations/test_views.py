@@ -49,3 +49,23 @@ def test_haematoxylin_darkens_only_its_own_plane():
     pixels = 256 * np.exp(-np.outer([0.65, 0.70, 0.29], amounts)) - 1
     planes = render("stain_separation", pixels[None, :, None])[0, :, 0]
     assert planes == pytest.approx(192 * np.exp(-np.outer([1, 0, 0], amounts)), abs=0.01)
+
+
+def draw_comma(x, y):
+    """Return a bright head with a tail along x, and a spot on one side of it."""
+    blobs = (0, 0, 0.2), (0.2, 0, 0.13), (0.4, 0, 0.1), (0.55, 0, 0.07), (0, 0.2, 0.08)
+    return 20 + 200 * np.max([np.hypot(x - left, y - top) < radius for left, top, radius in blobs], axis=0)
+
+
+def test_the_foreground_does_not_depend_on_position_angle_or_scale_but_keeps_chirality():
+    rng = np.random.default_rng(0)
+    y, x = np.mgrid[-1:1:96j, -1:1:96j]
+    images = []
+    for angle, scale, left, top in rng.uniform([0, 0.8, -0.2, -0.2], [6.28, 1.1, 0.2, 0.2], (6, 4)):
+        points = ((x - left) + 1j * (y - top)) * np.exp(1j * angle) / scale
+        images.append(draw_comma(points.real, points.imag))
+    images.append(images[0][::-1])
+    crops = render("foreground", np.array(images)[:, None])[:, 0]
+    correlations = np.corrcoef(crops.reshape(len(crops), -1))[0]
+    assert correlations[:-1].min() > 0.95 > 0.9 > correlations[-1]
+    assert (crops > 120).mean() > 3 * (np.array(images) > 120).mean()
