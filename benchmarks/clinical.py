@@ -21,7 +21,7 @@ from sklearn.metrics import cohen_kappa_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.frozen_pools import FOLD_COUNT, extract_candidate, fit_pool, load_samples, predict_logits
+from benchmarks.portfolio import FOLD_COUNT, extract_candidate, fit_pool, load_samples, predict_logits
 from benchmarks.suite_baselines import compute_outputs, load_images
 from ensemble.config import Selection
 from ensemble.pool.units import average_rows, list_unit_rows

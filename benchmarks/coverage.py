@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.frozen_pools import extract_candidate, fit_pool, load_samples, predict_logits
+from benchmarks.portfolio import extract_candidate, fit_pool, load_samples, predict_logits
 from ensemble.config import Selection
 from ensemble.pool.pool import Pool
 from ensemble.scoring.bootstrap import score_with_interval

@@ -1,117 +1,234 @@
-"""Learn the frozen portfolio for large images by replay, and judge it leaving one data set out.
+"""Learn the order of the portfolio's frozen entries, and judge it leaving one data set out.
 
-    python -m benchmarks.portfolio CACHE_DIRECTORY TRAINING_DATA... [--write]
+    python -m benchmarks.portfolio CACHE_DIRECTORY TRAINING_DATA... [--entries ID...]
 
-A table of frozen candidates is fitted on a subsample of each data set. Every order of the backbones, with
-every time fraction, is then replayed at several budgets. --write stores the best as the product's portfolio.
-Features and scores stay in CACHE_DIRECTORY, so the same command resumes.
+Each entry is fitted on a subsample of each data set, at about half of its largest size. After the first
+entry, the one that lowers the mean Brier score most for its cost is added, until none gains `MIN_GAIN`.
+Features stay in CACHE_DIRECTORY, so the same command resumes.
 """
 
 import argparse
-import json
-from itertools import permutations, product
+import re
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from scipy.special import softmax
 
-from benchmarks.frozen_pools import extract_candidate, fit_pool, load_samples
-from ensemble.config import Selection
-from ensemble.scoring.metrics import compute_score
-from ensemble.selection.evaluation import fit_fused_calibration, predict_rows
-from ensemble.selection.selector import select_members
-from search.strategies.portfolio import LEARNED_PORTFOLIO_PATH
+from benchmarks.suite import GROUP_PATTERNS
+from ensemble.pool.pool import Pool
+from ensemble.scoring.calibration import fit_calibration, fit_temperatures
+from search.config.settings import Settings
+from search.storage.backbone_store import BackboneStore
+from search.strategies.cost_model import RELATIVE_COSTS
+from search.strategies.default_space import list_frozen_colorizations
+from search.strategies.frozen_candidates import list_frozen_candidates
+from search.strategies.portfolio import PORTFOLIO, FrozenEntry
+from tasks.colorizations.builtin import DEFAULT_COLORIZATIONS, colorize_dataset, count_planes
+from tasks.data.dataset import load_dataset
+from tasks.data.folds import assign_folds, encode_values, find_units
+from tasks.discovery.layout import Layout
+from tasks.discovery.scan import list_samples
+from tasks.features.store import FeatureStore
+from tasks.heads import fit_heads
+from tasks.models.network import Network
+from tasks.recipe import Candidate
+from tasks.runtime.device import as_tensor, map_in_threads
+from tasks.runtime.heartbeat import Heartbeat
+from tasks.runtime.resources import get_core_count
+from tasks.training.fitting import compute_class_weights, compute_trial_logits, fit_frozen_trials
+from tasks.training.runner import TrialRunner
+from tasks.training.trial import Split
 
-SAMPLE_COUNT = 360
-TABLE = {
-    "dinov2": (84, 112, 154, 224),
-    "convnext": (96, 160, 224),
-    "resnet18": (64, 128),
-}
-# The sizes that the product chooses from. The table has fewer, to limit its time.
-SIZES = {
-    "dinov2": list(range(70, 225, 14)),
-    "convnext": list(range(96, 225, 32)),
-    "resnet18": [32, 48, 64, 80, 96, 112, 128, 160],
-}
-# The time of a forward pass at 224 px on the AVX2 CPU, relative to DINOv2-S.
-COSTS = {"dinov2": 1.0, "convnext": 0.82, "resnet18": 0.36}
-BUDGETS = np.geomspace(0.25, 3.5, 9)  # In the same unit. On the suite, 75 s gives about 0.35 and 300 s 1.8.
-FRACTIONS = 0.4, 0.65, 0.85, 1.0
+FOLD_COUNT = 3
+SAMPLE_COUNT = 300
+STUDY_SIZE = 122  # In px. An entry is fitted at the nearest of its sizes.
+MIXING_WEIGHTS = 0, 0.15, 0.33, 0.5, 0.75
+MIN_GAIN = 0.002  # Of the first entry's Brier score.
+MIN_COST = 0.1  # Fitting heads, relative to a forward pass of DINOv2-S at the study's size.
+CPU = torch.device("cpu")
+BACKBONE_STORE = BackboneStore()
+RUNNER = TrialRunner(CPU)
 
 
-def plan_candidates(portfolio, budget, sizes):
-    """Return the (backbone, size) pairs that a search runs: each at the largest size in its time fraction."""
-    chosen = []
-    for backbone, fraction in portfolio:
-        costs = {size: COSTS[backbone] * (size / 224) ** 2 for size in sizes[backbone]}
-        fitting = [size for size, cost in costs.items() if cost <= fraction * budget]
-        if size := max(fitting, default=None if chosen else min(costs)):  # There is always one member.
-            chosen.append((backbone, size))
-            budget -= costs[size]
-    return tuple(sorted(chosen))
+class Extraction(NamedTuple):
+    candidate: Candidate
+    network: Network
+    features: torch.Tensor
 
 
-def list_portfolios():
-    return [
-        tuple(zip(order, (*fractions, 1.0), strict=True))
-        for order in permutations(TABLE)
-        for fractions in product(FRACTIONS, repeat=len(TABLE) - 1)
+def load_samples(directories, max_sample_count=None):
+    """Return the joined class directories, with their groups. A subsample keeps the class proportions."""
+    manifests = [list_samples(directory, Layout(groups="none")) for directory in directories]
+    samples = [
+        replace(sample, id=f"{directory.name}/{sample.id}")
+        for directory, manifest in zip(directories, manifests, strict=True)
+        for sample in manifest.samples
     ]
+    for pattern in GROUP_PATTERNS:
+        if all(matches := [re.search(pattern, sample.id) for sample in samples]):
+            samples = [
+                replace(sample, group=match[1]) for sample, match in zip(samples, matches, strict=True)
+            ]
+    rows = order_by_class_fraction(encode_values([sample.label for sample in samples]), seed=0)
+    manifest = replace(manifests[0], samples=[samples[row] for row in rows[:max_sample_count]])
+    return load_dataset(manifest, [])
 
 
-def score_plans(cache_directory, data, portfolios):
-    """Return the errors (portfolios, budgets, Brier score or 1 − F1), relative to the linear probe's."""
-    path = cache_directory / data.parent.name / "errors.json"
-    if path.exists():
-        return np.array(json.loads(path.read_text()))
-    dataset = load_samples([data], SAMPLE_COUNT)
-    extractions = {
-        (backbone, size): extraction
-        for backbone, sizes in TABLE.items()
-        for size in sizes
-        if (extraction := extract_candidate(dataset, backbone, size, path.parent))
-    }
-    sizes = {backbone: [size for name, size in extractions if name == backbone] for backbone in TABLE}
-    rows = np.arange(len(dataset.ids))
-    pool = fit_pool(dataset, extractions.values(), rows)
-    sample_weights = 1 / np.bincount(pool.labels)[pool.labels]
+def order_by_class_fraction(labels, seed):
+    """Return a random order of the rows, of which every prefix has about the same class proportions."""
+    rng = np.random.default_rng(seed)
+    fractions = np.empty(len(labels))
+    for label in np.unique(labels):
+        count = np.count_nonzero(labels == label)
+        fractions[labels == label] = rng.permutation(count) / count
+    return fractions.argsort(kind="stable")
 
-    def compute_errors(names):
-        subset = pool.take_subset(np.flatnonzero(np.isin(pool.members, names)))
-        members = select_members(subset, Selection())
-        subset = subset.use_refit_logits()
-        probabilities = predict_rows(subset, members, rows, fit_fused_calibration(subset, members, rows))
-        brier = np.square(probabilities - np.eye(len(pool.classes))[pool.labels]).sum(axis=1)
-        return np.array(
+
+def extract_candidate(dataset, backbone, size, cache_directory, colorization=None, **view):
+    """Return the portfolio's candidate of this backbone and size, or None if the images are too small."""
+    BACKBONE_STORE.load_optional_weights(backbone)
+    entry = FrozenEntry(id="", backbone=backbone, sizes=(16, size), max_time_fraction=1, **view)
+    colorization = colorization or DEFAULT_COLORIZATIONS[dataset.encoding.kind]
+    candidate, *_ = list_frozen_candidates(entry, colorization, 0, dataset, Settings(), BACKBONE_STORE)
+    if candidate.recipe.input_size != size:
+        return None
+    plane_count = count_planes(colorization, dataset.encoding)
+    network = RUNNER.get_frozen_network(candidate, plane_count, BACKBONE_STORE.pretrained[backbone])
+    store = FeatureStore(cache_directory, candidate, dataset.encoding, "")
+    if len(rows := store.find_missing_rows(dataset.digests)):
+        stacks = dataset.read_stacks(candidate.recipe.shape, rows)
+        channels = as_tensor(colorize_dataset(colorization, stacks, dataset.encoding))
+        batches = torch.arange(len(rows)).split(network.get_batch_size(CPU))
+        features = torch.cat(list(map_in_threads(partial(network.extract_features, channels), batches)))
+        store.write_shard([dataset.digests[row] for row in rows], features.numpy())
+    return Extraction(candidate, network, as_tensor(store.read_features(dataset.digests)))
+
+
+def fit_pool(dataset, extractions, rows, seed=0):
+    """Return the pool that a search of `extractions` would have on these rows of `dataset`."""
+    columns = {name: getattr(dataset, name) for name in ("ids", "labels", "digests", "groups")}
+    subset = replace(
+        dataset, **{name: values and [values[row] for row in rows] for name, values in columns.items()}
+    )
+    folds = assign_folds(subset, FOLD_COUNT, seed)
+    labels = np.array([dataset.classes.index(label) for label in subset.labels])
+    split = Split(labels, folds, len(dataset.classes), find_units(subset))
+    members = []
+    logits = []
+    for candidate, network, features in extractions:
+        trials = fit_frozen_trials(
+            candidate, range(FOLD_COUNT), split, network, features[rows], get_core_count(), Heartbeat()
+        )
+        for head, member in candidate.members.items():
+            members.append(member)
+            logits.append(np.empty((2, len(rows), len(dataset.classes)), np.float32))
+            for trial in trials:
+                logits[-1][:, folds == trial.fold] = trial.logits[head], trial.refit_logits[head]
+    fold_logits, refit_logits = np.stack(logits, axis=1)
+    groups = encode_values(subset.groups) if subset.groups else None
+    return Pool(
+        tuple(members),
+        tuple(subset.ids),
+        tuple(dataset.classes),
+        labels,
+        fold_logits,
+        folds,
+        groups,
+        refit_logits=refit_logits,
+    )
+
+
+def predict_logits(pool, extractions, train_rows, test_rows):
+    """Return the logits (members, test rows, classes) of heads fitted on the pool's `train_rows`."""
+    labels = torch.from_numpy(pool.labels)
+    class_weights = compute_class_weights(labels, len(pool.classes), balance=1)
+    logits = []
+    for _, network, features in extractions:
+        parameters = fit_heads(network, features[train_rows], labels, class_weights, seed=0)
+        logits += compute_trial_logits(network, parameters, features[test_rows]).values()
+    return np.array(logits)
+
+
+class EntryTable:
+    """The leave-one-group-out probabilities of each entry on one data set, averaged over its heads."""
+
+    def __init__(self, cache_directory, data, entries):
+        dataset = load_samples([data], SAMPLE_COUNT)
+        colorizations = list_frozen_colorizations(Settings(), dataset)
+        self.probabilities = {}
+        for entry in entries:
+            extraction = extract_candidate(
+                dataset,
+                entry.backbone,
+                get_study_size(entry),
+                cache_directory / data.parent.name,
+                entry.get_colorization(colorizations),
+                orientation=entry.orientation,
+                zoom=entry.zoom,
+            )
+            if not extraction:
+                continue
+            pool = fit_pool(dataset, [extraction], np.arange(len(dataset.ids)))
+            self.labels = pool.labels
+            temperatures = fit_temperatures(pool.refit_logits.mT.copy(), pool.labels)
+            self.probabilities[entry.id] = softmax(pool.refit_logits / temperatures[:, None, None], 2).mean(0)
+
+    def compute_brier_score(self, probabilities):
+        """Return the score after calibration, with every class weighted equally."""
+        calibrated = softmax(np.log(probabilities + 1e-12) * fit_calibration(probabilities, self.labels), 1)
+        errors = np.square(calibrated - np.eye(calibrated.shape[1])[self.labels]).sum(axis=1)
+        return np.average(errors, weights=1 / np.bincount(self.labels)[self.labels])
+
+    @cache  # noqa: B019
+    def mix_entries(self, ids):
+        """Return the mixture of `ids`, each added at its best weight."""
+        if len(ids) == 1:
+            return self.probabilities[ids[0]]
+        previous = self.mix_entries(ids[:-1])
+        added = self.probabilities.get(ids[-1], previous)
+        return min(
+            ((1 - weight) * previous + weight * added for weight in MIXING_WEIGHTS),
+            key=self.compute_brier_score,
+        )
+
+    def compute_relative_error(self, ids):
+        return self.compute_brier_score(self.mix_entries(ids)) / self.compute_brier_score(
+            self.mix_entries(ids[:1])
+        )
+
+
+def get_study_size(entry):
+    return min(entry.sizes, key=lambda size: abs(size - STUDY_SIZE))
+
+
+def learn_order(tables, costs):
+    """Return the ids that pay, in order. The first key of `costs` starts it."""
+    order = (next(iter(costs)),)
+
+    def compute_gain(entry_id):
+        return np.mean(
             [
-                np.average(brier, weights=sample_weights),
-                1 - compute_score("f1_macro", probabilities, pool.labels),
+                table.compute_relative_error(order) - table.compute_relative_error((*order, entry_id))
+                for table in tables
             ]
         )
 
-    reference = compute_errors([extractions["dinov2", max(sizes["dinov2"])].candidate.members["probe"]])
-    plans = [[plan_candidates(portfolio, budget, sizes) for budget in BUDGETS] for portfolio in portfolios]
-    errors = {
-        plan: (
-            compute_errors([name for key in plan for name in extractions[key].candidate.members.values()])
-            / reference
-        ).tolist()
-        for plan in {plan for budget_plans in plans for plan in budget_plans}
-    }
-    table = [[errors[plan] for plan in budget_plans] for budget_plans in plans]
-    path.write_text(json.dumps(table))
-    return np.array(table)
+    while gains := {
+        name: gain for name in costs if name not in order and (gain := compute_gain(name)) >= MIN_GAIN
+    }:
+        order += (max(gains, key=lambda name: gains[name] / costs[name]),)
+    return order
 
 
-def format_portfolio(portfolio):
-    lines = [
-        "# The frozen entries for large images. `python -m benchmarks.portfolio --write` generates this file."
-    ]
-    for index, (backbone, fraction) in enumerate(portfolio):
-        entry = {"id": backbone, "images": "large", "backbone": backbone, "sizes": SIZES[backbone]}
-        entry |= {"max_time_fraction": fraction, "colorization_index": index}
-        lines += ["", "[[frozen]]", *(f"{key} = {json.dumps(value)}" for key, value in entry.items())]
-    return "\n".join(lines) + "\n"
+def compute_mean_error(table, order, costs):
+    """Return the relative error, averaged over budgets from the first entry's cost to that of all."""
+    spent = np.cumsum([costs[name] for name in order])
+    counts = np.searchsorted(spent, np.geomspace(spent[0], sum(costs.values()), 12) + 1e-9)
+    return np.mean([table.compute_relative_error(order[:count]) for count in counts])
 
 
 def main():
@@ -120,25 +237,46 @@ def main():
     )
     parser.add_argument("cache_directory", type=Path)
     parser.add_argument("data", type=Path, nargs="+")
-    parser.add_argument("--write", action="store_true")
+    entries = {
+        entry.id: entry
+        for entry in PORTFOLIO.frozen
+        if entry.images in ("large", "any") and entry.sizes[0] < STUDY_SIZE + 10
+    }
+    parser.add_argument("--entries", nargs="+", choices=entries, default=list(entries))
     arguments = parser.parse_args()
-    portfolios = list_portfolios()
-    # (data sets, portfolios, Brier score or 1 − F1), averaged over the budgets.
-    errors = np.array(
-        [score_plans(arguments.cache_directory, data, portfolios) for data in arguments.data]
-    ).mean(2)
-    print("| data | learned without it | mean portfolio | best for it |\n|---|---:|---:|---:|")
-    rows = []
-    for index, data in enumerate(arguments.data):
-        choice = np.delete(errors, index, axis=0).mean(axis=0)[:, 0].argmin()  # F1 is too noisy to choose by.
-        f1_errors = errors[index, :, 1]
-        rows.append([f1_errors[choice], f1_errors.mean(), f1_errors.min()])
-        print(f"| {data.parent.name} | {' | '.join(f'{value:.2f}' for value in rows[-1])} |")
-    print(f"| mean | {' | '.join(f'{value:.2f}' for value in np.mean(rows, axis=0))} |")
-    text = format_portfolio(portfolios[errors.mean(axis=0)[:, 0].argmin()])
-    print(text)
-    if arguments.write:
-        LEARNED_PORTFOLIO_PATH.write_text(text)
+    entries = [entries[name] for name in arguments.entries]
+    costs = {
+        entry.id: MIN_COST + RELATIVE_COSTS.get(entry.backbone, 0) * (get_study_size(entry) / 112) ** 2
+        for entry in entries
+    }
+    tables = [EntryTable(arguments.cache_directory, data, entries) for data in arguments.data]
+    order = learn_order(tables, costs)
+    print("| entry | cost | Brier score alone | with those above |\n|---|---:|---:|---:|")
+    for name in sorted(costs, key=lambda name: (*order, name).index(name)):
+        alone = [
+            table.compute_brier_score(table.probabilities[name])
+            / table.compute_brier_score(table.mix_entries(order[:1]))
+            for table in tables
+            if name in table.probabilities
+        ]
+        ids = (*order[: (*order, name).index(name)], name)
+        mixed = np.mean([table.compute_relative_error(ids) for table in tables])
+        title = name if name in order else f"{name} (dropped)"
+        print(f"| {title} | {costs[name]:.1f} | {np.mean(alone):.2f} | {mixed:.3f} |")
+    held_out = [
+        (
+            compute_mean_error(
+                table, learn_order([other for other in tables if other is not table], costs), costs
+            ),
+            compute_mean_error(table, tuple(costs), costs),
+        )
+        for table in tables
+    ]
+    print(
+        "Over budgets: {:.3f} in the order learned without the set; {:.3f} as given.".format(
+            *np.mean(held_out, 0)
+        )
+    )
 
 
 if __name__ == "__main__":

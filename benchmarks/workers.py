@@ -18,13 +18,13 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.replay import SimulatedExecutor, create_ridge_problem, replay_search
 from search.config.settings import Settings
 from search.jobs import ExtractJob, FitHeadsJob, Usage
 from search.storage.backbone_store import BackboneStore
 from search.strategies.budget import RAY_START_SECONDS, SHUTDOWN_SECONDS
 from search.strategies.cost_model import CostModel
 from search.strategies.probe import Probe
+from tests.replay import SimulatedExecutor, create_ridge_problem, replay_search
 
 START_SECONDS = 8  # Imports, and reading the data.
 BUILD_SECONDS = 0.5

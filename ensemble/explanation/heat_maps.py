@@ -4,14 +4,16 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from ensemble.arrays import Floats, Ints
 from ensemble.inference.classifier import Classifier
+from tasks.colorizations.builtin import COLORIZATIONS
 from tasks.colorizations.pictures import convert_to_image, overlay_heat_map, render_planes
 from tasks.data.dataset import Dataset
 from tasks.data.resize import Shape, get_inner_size, resize_frames
-from tasks.inference.saliency import compute_saliency
+from tasks.inference.saliency import compute_saliency, invert_transform
 
 THUMBNAIL_SHAPE = Shape(320, "squash")
 CHUNK_SIZE = 64  # The samples whose thumbnails are in memory at once.
@@ -52,6 +54,9 @@ def explain_dataset(
             classifier.device,
         )
         shape = models.candidate.recipe.shape
+        if locate := COLORIZATIONS[models.candidate.colorization].locate:
+            matrices = locate(torch.from_numpy(dataset.encoding.scale_pixels(dataset.read_stacks(shape))))
+            maps = invert_transform(torch.from_numpy(maps)[:, None], matrices)[:, 0].numpy()
         for total, values, (width, height) in zip(totals, maps, dataset.sizes, strict=True):
             inner_height, inner_width = get_inner_size(height, width, shape)
             top = (shape.size - inner_height) // 2

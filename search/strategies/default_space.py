@@ -46,9 +46,9 @@ def list_frozen_colorizations(settings: Settings, dataset: Dataset) -> Sequence[
         return settings.space.colorizations or COLORIZATIONS[kind]
     plain = COLORIZATIONS[kind] * 3
     if kind == "image" and dataset.color_mode == "grey":
-        return *plain, "local_contrast"
+        return *plain, "foreground", "local_contrast"
     if kind == "image":
-        return *plain, "local_contrast", "bands_2", "stain_separation", "percentile", "bands_1", "bands_3"
+        return *plain, "foreground", "local_contrast", "bands_2", "stain_separation", "percentile", "bands_1"
     if band_count <= 3:
         return *plain, "local_contrast", *(f"bands_{number}" for number in range(1, band_count + 1))
     # Triples of nine evenly spaced bands: distant ones as the columns, and adjacent ones as the rows.

@@ -1,4 +1,4 @@
-"""The entries of learned_portfolio.toml and portfolio.toml, and their projection into a search space."""
+"""The entries of portfolio.toml, and their projection into a search space."""
 
 import math
 import tomllib
@@ -14,7 +14,6 @@ from search.strategies.default_space import count_core_seconds
 from search.strategies.sampler import Parameters
 from tasks.data.dataset import Dataset
 
-LEARNED_PORTFOLIO_PATH = Path(__file__).with_name("learned_portfolio.toml")
 BATCH_SIZE = 32
 # Below this median side, in px, upsampling adds no detail and fine-tuning gains most.
 MIN_LARGE_IMAGE_SIDE = 56
@@ -63,15 +62,7 @@ class Portfolio(BaseModel, frozen=True, extra="forbid"):
     tuned: tuple[TunedEntry, ...]
 
 
-def _read_portfolio() -> Portfolio:
-    learned, chosen = (
-        tomllib.loads(path.read_text("utf-8"))
-        for path in (LEARNED_PORTFOLIO_PATH, Path(__file__).with_suffix(".toml"))
-    )
-    return Portfolio(frozen=chosen["initial"] + learned["frozen"] + chosen["frozen"], tuned=chosen["tuned"])
-
-
-PORTFOLIO = _read_portfolio()
+PORTFOLIO = Portfolio(**tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")))
 
 
 def list_frozen_entries(space: Space, dataset: Dataset, settings: Settings) -> list[FrozenEntry]:

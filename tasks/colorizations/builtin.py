@@ -21,6 +21,7 @@ from tasks.colorizations.normals import compute_normal_maps, render_relit_view
 from tasks.colorizations.views import (
     compute_spectral_cosines,
     crop_foreground,
+    locate_foreground,
     normalize_local_contrast,
     select_bands,
     separate_stains,
@@ -103,6 +104,7 @@ class Colorization:
     test_views: int = 1
     view_per_frame: bool = False  # Whether each epoch, and inference, use every frame as a view.
     ordered: bool = True  # Whether the order of the frames matters.
+    locate: Callable[[Tensor], Tensor] | None = None  # The affine matrices of a `colorize` that moves pixels.
 
 
 class _ColorizationTable(dict[str, Colorization]):
@@ -132,7 +134,7 @@ COLORIZATIONS = _ColorizationTable(
         "channels": Colorization(),
         "rgb": Colorization(),
         "local_contrast": Colorization(normalize_local_contrast),
-        "foreground": Colorization(crop_foreground),
+        "foreground": Colorization(crop_foreground, locate=locate_foreground),
         "spectral_cosines": Colorization(compute_spectral_cosines),
         "stain_separation": Colorization(separate_stains),
     }
@@ -167,7 +169,7 @@ def list_single_image_colorizations(frame_count: int) -> list[str]:
     """Return the names of the colorizations that produce a single RGB image from a stack."""
     excluded = {"grayset", "triples", "channels"}
     if frame_count != 3:
-        excluded |= {*RGB_COLORIZATIONS, "local_contrast"}
+        excluded |= {*RGB_COLORIZATIONS, "local_contrast", "foreground"}
     return [name for name in BUILTIN_COLORIZATIONS if name not in excluded]
 
 

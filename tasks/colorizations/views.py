@@ -48,9 +48,15 @@ def compute_spectral_cosines(stacks: Tensor) -> Tensor:
 
 
 def crop_foreground(stacks: Tensor) -> Tensor:
-    """Return the region that differs from the border, centred, magnified and turned to lie horizontally.
+    """Return the foreground, centred, magnified and turned. Nothing is mirrored, so chirality remains."""
+    grid = affine_grid(locate_foreground(stacks), list(stacks.shape), align_corners=False)
+    return grid_sample(stacks, grid, padding_mode="border", align_corners=False)
 
-    Its tail points right. Nothing is mirrored, so chirality remains.
+
+def locate_foreground(stacks: Tensor) -> Tensor:
+    """Return affine matrices (samples, 2, 3) from positions in the crop to positions in the sample.
+
+    The foreground is what differs from the border. Its long axis becomes horizontal, with the tail at right.
     """
     grey = stacks.mean(1)
     border = torch.cat([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]], 1).mean(1)
@@ -66,9 +72,7 @@ def crop_foreground(stacks: Tensor) -> Tensor:
     lengths = offsets @ axis[..., None]
     scale = (_CROP_DEVIATIONS * (weights * lengths**2).sum(1).sqrt()).clamp(_MIN_CROP_FRACTION, 1)
     axis = axis * torch.where((weights * lengths**3).sum(1) < 0, -scale, scale)
-    matrices = torch.stack([axis, torch.stack([-axis[:, 1], axis[:, 0]], 1), center], 2)
-    grid = affine_grid(matrices, list(stacks.shape), align_corners=False)
-    return grid_sample(stacks, grid, padding_mode="border", align_corners=False)
+    return torch.stack([axis, torch.stack([-axis[:, 1], axis[:, 0]], 1), center], 2)
 
 
 def _scale_deviations(deviations: Tensor) -> Tensor:

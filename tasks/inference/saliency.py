@@ -87,12 +87,16 @@ def _compute_maps(
 
     batches = torch.arange(len(channels)).split(_BATCH_SIZE)
     maps = torch.cat(list(map_in_threads(compute_batch, batches, None if device.type == "cpu" else 1)))
-    return interpolate(_invert_transform(maps, matrix), channels.shape[-1], mode="bilinear")[:, 0].numpy()
+    return interpolate(invert_transform(maps, matrix), channels.shape[-1], mode="bilinear")[:, 0].numpy()
 
 
-def _invert_transform(maps: Tensor, matrix: Tensor) -> Tensor:
-    """Return `maps` of images transformed by `matrix` (1, 2, 3) in the original coordinates, 0 if cropped."""
-    inverse = pad(matrix[:, :, :2].inverse(), (0, 1)).expand(len(maps), 2, 3)
+def invert_transform(maps: Tensor, matrices: Tensor) -> Tensor:
+    """Return `maps` of images transformed by `matrices` (1 or samples, 2, 3) in the original coordinates.
+
+    What was cropped is 0.
+    """
+    rotations = matrices[:, :, :2].inverse()
+    inverse = torch.cat([rotations, -rotations @ matrices[:, :, 2:]], 2).expand(len(maps), 2, 3)
     return grid_sample(maps, affine_grid(inverse, list(maps.shape), align_corners=False), align_corners=False)
 
 

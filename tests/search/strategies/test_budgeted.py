@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from benchmarks.replay import SimulatedExecutor, create_ridge_problem, replay_search
 from ensemble.pool.pool import Pool
 from ensemble.pool.readers import read_pool
 from search.config.settings import Settings
@@ -19,6 +18,7 @@ from search.strategies.probe import Probe
 from tasks.data.dataset import Dataset
 from tasks.data.synthetic import SPECIES, render_shell
 from tasks.formats.encoding import Encoding
+from tests.replay import SimulatedExecutor, create_ridge_problem, replay_search
 
 
 def simulate_search(path, budget, signal=lambda candidate: 1.5, wrap=lambda train: train, **settings):

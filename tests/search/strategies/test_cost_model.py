@@ -1,11 +1,11 @@
 import pytest
 
-from benchmarks.replay import create_ridge_problem
 from search.jobs import FineTuneJob
 from search.storage.backbone_store import BackboneStore
 from search.strategies.cost_model import CostModel
 from search.strategies.probe import Probe
 from tasks.recipe import Candidate, Recipe
+from tests.replay import create_ridge_problem
 
 
 @pytest.fixture
