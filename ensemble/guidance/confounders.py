@@ -46,7 +46,9 @@ def predicts_label(values: Ints, labels: Ints, folds: Ints, groups: Ints) -> boo
         totals = counts.sum(axis=1, keepdims=True)
         excesses = (counts - totals * targets[is_training].mean(axis=0)) / (totals + 1)
         predictions[is_evaluation] = excesses[values[is_evaluation]]
-    return _is_correlated(predictions, targets - targets.mean(axis=0), groups)
+    # As in Cramér's V: a column with fewer values than classes can explain only part of the variance.
+    max_correlation = min(values.max() / max(labels.max(), 1), 1) ** 0.5
+    return _is_correlated(predictions, targets - targets.mean(axis=0), groups, max_correlation)
 
 
 def find_confounders(probe: Probe, columns: Columns, sign: int = 1) -> list[Confounder]:
@@ -109,10 +111,12 @@ def _score_unseen_values(probe: Probe, values: Ints) -> float | None:
     return probe.compute_score(splits) if all(is_training.any() for is_training, _ in splits) else None
 
 
-def _is_correlated(predictions: Floats, targets: Floats, groups: Ints) -> bool:
+def _is_correlated(predictions: Floats, targets: Floats, groups: Ints, max_correlation: float = 1) -> bool:
     """Return whether the correlation is material, and beyond noise in a t-test over the groups."""
     products = np.vecdot(predictions, targets)
-    if products.sum() <= _MIN_CORRELATION * np.linalg.norm(predictions) * np.linalg.norm(targets):
+    if products.sum() <= _MIN_CORRELATION * max_correlation * np.linalg.norm(predictions) * np.linalg.norm(
+        targets
+    ):
         return False
     sums = np.bincount(np.unique(groups, return_inverse=True)[1], products - products.mean())
     threshold = stdtrit(len(sums) - 1, 1 - _MAX_P_VALUE)

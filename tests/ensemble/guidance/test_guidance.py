@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.utils.class_weight import compute_sample_weight
 
-from ensemble.guidance.confounders import find_confounders, is_categorical
+from ensemble.guidance.confounders import find_confounders, is_categorical, predicts_label
 from ensemble.guidance.learning_curve import compute_learning_curve
 from ensemble.guidance.probe import Probe, list_fold_splits, predict_ridge, standardize_features
 from ensemble.scoring.metrics import METRICS
@@ -80,6 +80,14 @@ def test_a_site_that_holds_one_class_is_reported_without_a_score_on_unseen_sites
     probe, sites = simulate(0, agreement=1)
     [confounder] = find_confounders(probe, {"site": sites})
     assert confounder.unseen_score is None
+
+
+def test_two_sites_can_predict_forty_classes():
+    rows = np.arange(2000)
+    labels = rows % 40
+    sites = (labels + (np.random.default_rng(0).random(2000) < 0.2)) % 2
+    assert predicts_label(sites, labels, rows % 3, rows)
+    assert not predicts_label(np.random.default_rng(0).permutation(sites), labels, rows % 3, rows)
 
 
 def test_ids_and_measurements_are_not_categorical():
