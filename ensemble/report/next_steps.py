@@ -64,7 +64,9 @@ def build_budget_finding(directory: Path, pool: Pool, ensemble: Ensemble, record
 
 def _describe_gain(ensemble: Ensemble, before: float, after: float) -> str | None:
     """Return a verb phrase if the gain is material. It is weaker for a gain within the noise."""
-    if not is_material_gain(ensemble.metric, before, after):
+    metric = METRICS[ensemble.metric]
+    is_perfect = metric.sign * ensemble.estimate.score >= metric.signed_optimum
+    if is_perfect or not is_material_gain(ensemble.metric, before, after):
         return None
     standard_error = (ensemble.estimate.high - ensemble.estimate.low) / 4
     return "would probably help" if abs(after - before) > standard_error else "may help"

@@ -36,7 +36,7 @@ def test_the_probe_is_weighted_ridge_regression():
 
 
 def test_a_planted_site_is_reported_with_its_drop_and_shuffled_columns_are_not():
-    unseen_scores = []
+    scores = []
     for seed in range(30):
         probe, sites = simulate(seed, label_effect=0, site_effect=3)
         rng = np.random.default_rng(seed)
@@ -47,9 +47,10 @@ def test_a_planted_site_is_reported_with_its_drop_and_shuffled_columns_are_not()
         }
         [confounder] = find_confounders(probe, columns)
         assert confounder.column == "site"
-        assert confounder.control_score > 0.6
-        unseen_scores.append(confounder.unseen_score)
-    assert np.mean(unseen_scores) == pytest.approx(0.5, abs=0.08)  # The features hold no label.
+        scores.append((confounder.unseen_score, confounder.control_score))
+    unseen_score, control_score = np.mean(scores, axis=0)
+    assert control_score > 0.7
+    assert unseen_score < 0.55  # The features hold no label.
 
 
 @pytest.mark.parametrize(
