@@ -1,7 +1,7 @@
-"""Aligning pairs of small square images, and measuring whether their detail agrees.
+"""Aligning pairs of small square images, and measuring whether their texture agrees.
 
 A point is a complex number, and the sides of an image are at ±1. Only the inscribed disc is compared,
-because a rotation fills the corners.
+because a rotation fills the corners. A residual is 1 − a correlation.
 """
 
 from functools import cache
@@ -13,19 +13,11 @@ from scipy.ndimage import gaussian_filter1d
 type Floats = NDArray[np.float32]
 type Complexes = NDArray[np.complex64]
 
-_DISC_RADIUS = 0.94
-_COMPARED_RADIUS = 0.85
-_HARMONICS = np.arange(8)
-_ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
-# The rotations, followed by the reflections.
-_ORIENTATIONS = np.array(
-    [
-        [[np.cos(a), -sign * np.sin(a), 0], [np.sin(a), sign * np.cos(a), 0]]
-        for sign in (1, -1)
-        for a in _ANGLES
-    ],
-    np.float32,
-)
+_DISC_RADIUS = 0.93
+_ALIGNED_RADIUS = 0.85
+_STEP_COUNT = 4
+_MIN_TEXTURE_ENERGY = 0.1  # In squared grey levels. Fainter texture is not amplified.
+_PRIOR_ENERGY = 0.01  # For each pixel. It counts as uncorrelated, so that a single corner is no evidence.
 
 
 @cache
@@ -49,92 +41,68 @@ def warp_images(images: Floats, transforms: Floats, points: Complexes | None = N
     return values.reshape(images.shape) if points is None else values
 
 
-def extract_detail(images: Floats, sigmas: tuple[float, float, float], floor: float) -> Floats:
-    """Return the band between two blurs, divided by its contrast within a third, so exposure cancels.
+def extract_detail(images: Floats) -> Floats:
+    """Return a band of fine detail, divided by its local contrast, so that the exposure cancels."""
+    disc = np.asarray(abs(get_points(images.shape[1])) < _DISC_RADIUS, np.float32).reshape(images.shape[1:])
 
-    floor: the fraction of the mean energy below which faint detail is no longer amplified.
-    """
-    size = images.shape[1]
-    disc = np.asarray(abs(get_points(size)) < _DISC_RADIUS, np.float32).reshape(size, size)
+    def blur_disc(values: Floats, sigma: float) -> Floats:
+        return _blur(values * disc, sigma) * (disc / (_blur(disc, sigma) + 1e-9))
 
-    def blur(values: Floats, sigma: float) -> Floats:
-        kernel = _get_kernel(size, sigma)
-        blurred: Floats = kernel @ (values.reshape(-1, size) @ kernel).reshape(values.shape)
-        blurred *= disc / (kernel @ disc @ kernel + 1e-9)
-        return blurred
-
-    images = images * disc
-    band = blur(images, sigmas[0]) - blur(images, sigmas[1])
-    energy = blur(band**2, sigmas[2])
-    energy += floor * energy.mean((1, 2), keepdims=True) + 0.02
-    return np.asarray(band / np.sqrt(energy))
+    band = blur_disc(images, 0.8) - blur_disc(images, 1.8)
+    energy = blur_disc(band**2, 1.8)
+    return np.asarray(band / np.sqrt(energy + 0.01 * energy.mean((1, 2), keepdims=True) + 0.02))
 
 
-def project_rings(images: Floats) -> tuple[Complexes, Floats]:
-    """Return the angular Fourier coefficients of 5 rings, (images, 2, harmonics, 5), and their 2 centers.
-
-    One center is the image's, which suits a texture. The other follows the strongest detail in a crop.
-    """
-    count, size, _ = images.shape
-    moments = np.square(images**2).reshape(count, -1) @ _get_coordinates(get_points(size)).T
-    shifts = np.tile(_ORIENTATIONS[0], (count, 1, 1))
-    shifts[..., 2] = centers = moments[:, :2] / (moments[:, 2:] + 1e-9)
-    rings = np.stack([images, warp_images(images, shifts)], 1).reshape(2 * count, -1) @ _get_ring_basis(size)
-    rings /= np.linalg.norm(rings, axis=1, keepdims=True) + 1e-9
-    return rings.view(np.complex64).reshape(count, 2, len(_HARMONICS), -1), np.stack(
-        [0 * centers, centers], 1
-    )
-
-
-def correlate_rotations(first: Complexes, second: Complexes) -> Floats:
-    """Return the correlation of pairs of rings: (pairs, centers, orientations)."""
-    products = np.stack([np.einsum("pchr,pchr->pch", rings, second) for rings in (first.conj(), first)], 2)
-    waves = np.exp(-1j * np.outer(_ANGLES, _HARMONICS)).astype(np.complex64).view(np.float32)
-    return np.reshape(products.view(np.float32).reshape(4 * len(first), -1) @ waves.T, (len(first), 2, -1))
-
-
-def guess_transforms(rings: Complexes, centers: Floats, pairs: NDArray[np.int64]) -> Floats:
-    """Return the rigid transform that best aligns each pair. An image paired with itself is reflected."""
-    first, second = pairs.T
-    correlations = correlate_rotations(rings[first], rings[second])
-    correlations[first == second, :, : len(_ANGLES)] = -np.inf
-    kinds, orientations = np.divmod(correlations.reshape(len(pairs), -1).argmax(axis=1), len(_ORIENTATIONS))
-    transforms: Floats = _ORIENTATIONS[orientations]
-    transforms[..., 2] = centers[second, kinds] - np.matvec(transforms[..., :2], centers[first, kinds])
-    return transforms
-
-
-def align_images(first: Floats, second: Floats, transforms: Floats, step_count: int) -> tuple[Floats, Floats]:
-    """Return the transforms of `second` after Gauss-Newton steps, and 1 − its correlation with `first`."""
+def align_images(first: Floats, second: Floats, transforms: Floats) -> tuple[Floats, Floats]:
+    """Return the transforms of `second` after Gauss-Newton steps, and its residuals against `first`."""
     size = first.shape[1]
-    [indices] = np.nonzero(abs(get_points(size)) < _COMPARED_RADIUS)
+    [indices] = np.nonzero(abs(get_points(size)) < _ALIGNED_RADIUS)
     points = get_points(size)[indices]
     target, *neighbors = (first.reshape(-1, size**2).take(indices + k, 1) for k in (0, 1, size, -1, -size))
     gradients = (np.stack(neighbors[:2], 1) - np.stack(neighbors[2:], 1)) * (size / 4)
     jacobian = (gradients[:, :, None] * _get_coordinates(points)).reshape(-1, 6, len(points))
     inverse = np.linalg.inv(jacobian @ jacobian.mT + size**2 * np.eye(6, dtype=np.float32))
-    for _ in range(step_count):
+    for _ in range(_STEP_COUNT):
         steps = inverse @ (jacobian @ (warp_images(second, transforms, points) - target)[..., None])
         transforms = transforms - transforms[..., :2] @ steps.reshape(-1, 2, 3)
-    is_shared = np.square(transforms @ _get_coordinates(points)).sum(1) < _DISC_RADIUS**2
-    target *= is_shared
-    warped = warp_images(second, transforms, points)
-    norms = np.sqrt(np.vecdot(target, target) * np.vecdot(warped * is_shared, warped))
-    return transforms, 1 - np.vecdot(target, warped) / (norms + 1e-9)
+    return transforms, _compute_residuals(target, warp_images(second, transforms, points), transforms, points)
+
+
+def compare_textures(first: Floats, second: Floats, transforms: Floats) -> Floats:
+    """Return the residuals of the fine detail along the contours of aligned images.
+
+    Objects of one kind have the same edges, so the derivative across a contour is left out. What remains
+    is texture and noise, with equal weight in every part of the image. The plain detail must agree too,
+    since different objects can share a background or the pattern noise of a sensor.
+    """
+    images = np.stack([first, warp_images(second, transforms)])
+    bands = _blur(images, 0.8) - _blur(images, 1.2)
+    band_y, band_x = np.gradient(bands, axis=(-2, -1))
+    normal_y, normal_x = np.gradient(_blur(images.sum(axis=0), 2), axis=(-2, -1))
+    textures = (band_x * normal_y - band_y * normal_x) / np.sqrt(normal_x**2 + normal_y**2 + 1e-6)
+    textures /= np.sqrt(_blur(textures**2, 1.5) + _MIN_TEXTURE_ENERGY)
+    points = get_points(first.shape[1])
+    values = np.stack([textures, bands], 1).reshape(2, 2, -1, len(points))
+    return np.asarray(_compute_residuals(values[0], values[1], transforms, points).max(axis=0))
+
+
+def _compute_residuals(first: Floats, second: Floats, transforms: Floats, points: Complexes) -> Floats:
+    radii = np.linalg.norm(transforms @ _get_coordinates(points), axis=1)
+    is_shared = np.maximum(radii, abs(points)) < _DISC_RADIUS
+    first = first * is_shared
+    norms = np.sqrt(np.vecdot(first, first) * np.vecdot(second * is_shared, second))
+    return np.asarray(1 - np.vecdot(first, second) / (norms + _PRIOR_ENERGY * len(points)))
 
 
 def _get_coordinates(points: Complexes) -> Floats:
     return np.stack([points.real, points.imag, np.ones(len(points), np.float32)])
 
 
+def _blur(images: Floats, sigma: float) -> Floats:
+    kernel = _get_kernel(images.shape[-1], sigma)
+    return kernel @ (images.reshape(-1, len(kernel)) @ kernel).reshape(images.shape)
+
+
 @cache
 def _get_kernel(size: int, sigma: float) -> Floats:
     return gaussian_filter1d(np.eye(size, dtype=np.float32), sigma)
-
-
-@cache
-def _get_ring_basis(size: int) -> Floats:
-    points = get_points(size)[:, None, None]
-    radii = np.linspace(0.1, 0.75, 5)
-    basis = np.exp(-50 * (abs(points) - radii) ** 2 - 1j * np.angle(points) * _HARMONICS[:, None])
-    return np.asarray(basis / np.linalg.norm(basis, axis=0), np.complex64).reshape(size**2, -1).view("f4")

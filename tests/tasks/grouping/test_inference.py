@@ -94,16 +94,6 @@ def test_sixteen_patients_are_groups_by_their_word_or_their_pixels(tmp_path, pre
     assert get_partition(infer_groups_by_id(tmp_path, images)) == get_partition(expected)
 
 
-def test_six_exposure_settings_are_not_groups(tmp_path):
-    rng = np.random.default_rng(0)
-    images = {
-        f"{'ab'[index % 2]}/exp{setting}_{index}.png": make_texture(rng, 50 + 25 * setting)
-        for setting in range(6)
-        for index in range(16)
-    }
-    assert infer_groups_by_id(tmp_path, images) is None
-
-
 @pytest.mark.parametrize(("group_count", "expected_count"), [(20, 19), (2, 2)])
 def test_a_near_copy_joins_declared_groups_unless_too_few_remain(tmp_path, group_count, expected_count):
     rng = np.random.default_rng(0)
@@ -119,12 +109,15 @@ def test_a_near_copy_joins_declared_groups_unless_too_few_remain(tmp_path, group
     assert ("the score may be too high" in dataset.notes[-1]) == (group_count == 2)
 
 
-def test_names_of_classes_and_subclasses_are_not_groups(tmp_path):
+@pytest.mark.parametrize(
+    ("name_count", "class_count"), [(8, 2), (24, 12)], ids=["too few names", "too few names in a class"]
+)
+def test_names_of_settings_or_subclasses_are_not_groups(tmp_path, name_count, class_count):
     rng = np.random.default_rng(0)
     images = {
-        f"c{kind // 2}/kind{kind}_{index}.png": make_texture(rng, 50 + 7 * kind)
-        for kind in range(24)
-        for index in range(5)
+        f"c{kind % class_count}/kind{kind}_{index}.png": make_texture(rng, 50 + 160 * kind / name_count)
+        for kind in range(name_count)
+        for index in range(120 // name_count)
     }
     assert infer_groups_by_id(tmp_path, images) is None
 

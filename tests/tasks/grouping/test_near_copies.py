@@ -5,7 +5,7 @@ from scipy.ndimage import gaussian_filter
 
 from benchmarks.grouping import draw_silhouette, draw_spot, encode_images, make_copy
 from ensemble.artifacts.fingerprints import decode_descriptors
-from tasks.grouping import proposals
+from tasks.data.synthetic import SPECIES, render_shell
 from tasks.grouping.near_copies import find_near_copies
 
 
@@ -17,8 +17,8 @@ def draw_noiseless_spot(rng):
     return draw_spot(rng).point(lambda value: max(0, value - 60))
 
 
-def find_sets(images):
-    return find_near_copies(decode_descriptors(encode_images(images)), np.zeros(len(images), int))
+def find_sets(images, queries=None):
+    return find_near_copies(decode_descriptors(encode_images(images)), np.zeros(len(images), int), queries)
 
 
 @pytest.mark.parametrize("copy_count", [1, 20, 50])
@@ -34,17 +34,34 @@ def test_any_number_of_changed_copies_forms_one_set_without_other_images(copy_co
 @pytest.mark.parametrize("draw", [draw_spot, draw_noiseless_spot, draw_silhouette])
 def test_independent_sparse_frames_and_silhouettes_are_not_copies(draw):
     rng = np.random.default_rng(0)
-    assert len(set(find_sets([draw(rng) for _ in range(200)]))) >= 0.99 * 200
+    assert len(set(find_sets([draw(rng) for _ in range(100)]))) == 100
 
 
-def test_copies_are_found_among_a_part_of_the_candidates(monkeypatch):
-    monkeypatch.setattr(proposals, "_QUERIES_PER_CELL", 8)
-    monkeypatch.setattr(proposals, "_CANDIDATES_PER_CELL", 60)
+def test_shells_of_one_shape_are_not_copies_but_their_copies_are():
     rng = np.random.default_rng(0)
-    originals = [draw_texture(rng) for _ in range(100)]
-    sets = find_sets(originals + [image.rotate(40, Image.Resampling.BILINEAR) for image in originals])
-    assert len(set(sets[:100])) == 100
-    assert np.mean(sets[:100] == sets[100:]) >= 0.97
+    stacks = [render_shell(SPECIES[name], 64, rng) for name in ("rosette", "spiral_left") * 40]
+    shells = [Image.fromarray(stack.mean(axis=0).round().astype(np.uint8)) for stack in stacks]
+    sets = find_sets(shells + [shell.rotate(40, Image.Resampling.BILINEAR) for shell in shells[:20]])
+    assert len(set(sets[:80])) == 80
+    assert np.mean(sets[80:] == sets[:20]) >= 0.95
+
+
+def test_spots_on_the_pattern_noise_of_one_sensor_are_not_copies():
+    rng = np.random.default_rng(0)
+    pattern = rng.integers(12, size=(64, 64), dtype=np.uint8)
+    y, x = np.mgrid[:64, :64]
+    centers = [(row, column) for row in range(18, 50, 7) for column in range(18, 50, 7)]
+    spots = [200 * np.exp(-((y - row) ** 2 + (x - column) ** 2) / 12) for row, column in centers]
+    images = [Image.fromarray(pattern + spot.astype(np.uint8)) for spot in spots]
+    images += [draw_texture(rng) for _ in range(30)]  # Otherwise the spots would be a uniform class.
+    assert len(set(find_sets(images))) == len(images)
+
+
+def test_only_the_copies_of_the_queries_are_searched():
+    rng = np.random.default_rng(0)
+    originals = [draw_texture(rng) for _ in range(10)]
+    sets = find_sets(originals + [make_copy(image, rng) for image in originals], queries=np.arange(15, 20))
+    assert list(sets[10:] == sets[:10]) == [False] * 5 + [True] * 5
 
 
 @pytest.mark.parametrize("texture_count", [0, 1, 2])
