@@ -21,6 +21,7 @@ type Descriptors = NDArray[np.void]
 _SIZE = 48
 DESCRIPTOR_TYPE = np.dtype([("sides", "<f4", 2), ("pixels", "u1", (_SIZE, _SIZE))])
 _MAX_ASPECT_RATIO = 1.2  # A longer image is also compared squashed, as a resized copy may be.
+_EXTRA_PAIR_COUNT = 20_000  # Limits the failed pairs beyond one for each query, and so the time.
 _MAX_COARSE_RESIDUAL = 0.4
 _MAX_RESIDUAL_RATIO = 0.45  # To the residual of the mirror image.
 _STRETCH_PENALTY = 1.5  # Added to that ratio, since stretching makes unrelated outlines agree.
@@ -51,7 +52,8 @@ def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices
     [query_views] = np.nonzero(is_query[views.owners])
     neighbors = propose_neighbors(views.details, views.rings, query_views)
     is_untested = np.ones(neighbors.shape, bool)
-    retry_counts = np.full(len(query_views), 2 if queries is None else 8)
+    max_retry_count = min(2 if queries is None else 8, 1 + _EXTRA_PAIR_COUNT // len(query_views))
+    retry_counts = np.full(len(query_views), max_retry_count)
     links = np.empty((0, 2), int)
     while True:
         is_untested &= sets[views.owners[neighbors]] != sets[views.owners[query_views], None]

@@ -39,8 +39,10 @@ def propose_neighbors(details: Floats, rings: Complexes, queries: Indices) -> In
     index = NearestNeighbors(n_neighbors=min(_NEIGHBOR_COUNT, len(vectors)), algorithm="brute").fit(vectors)
     distances, neighbors = index.kneighbors(vectors[queries])
     scores = distances**2 / 2
-    for row, query in enumerate(queries):
-        scores[row] -= _correlate_rings(rings[query], rings[neighbors[row]]).max(axis=(1, 2, 3))
+    for rows in np.array_split(np.arange(len(queries)), 1 + len(queries) // 16):
+        scores[rows] -= _correlate_rings(rings[queries[rows], None], rings[neighbors[rows]]).max(
+            axis=(2, 3, 4)
+        )
     return np.take_along_axis(neighbors, scores.argsort(stable=True), axis=1)
 
 
@@ -60,8 +62,8 @@ def _create_transforms(factors: Complexes, signs: Indices | int, shifts: Complex
 
 def _correlate_rings(first: Complexes, second: Complexes) -> Floats:
     """Return the correlations under rotations and under reflections: (pairs, centers, 2, angles)."""
-    products = np.stack([np.einsum("...r,...r", rings, second) for rings in (first.conj(), first)], 2)
-    return np.asarray(products.view(np.float32) @ _WAVES.T)
+    products = np.stack([np.einsum("...r,...r", rings, second) for rings in (first.conj(), first)], -2)
+    return np.asarray(np.tensordot(products.view(np.float32), _WAVES, (-1, -1)))
 
 
 def _embed_images(details: Floats) -> Floats:
