@@ -8,9 +8,7 @@ import numpy as np
 
 from ensemble.artifacts.columns import extract_columns
 from ensemble.artifacts.fingerprints import decode_descriptors, encode_descriptors, read_sample_tables
-from ensemble.artifacts.paths import ARCHIVED_ENSEMBLE_PREFIX, ENSEMBLE_FILE
 from ensemble.artifacts.run_record import RunRecord, Update
-from ensemble.export import export_bundle
 from ensemble.pool.units import capture_units, check_single_value
 from search.config.settings import Settings
 from search.storage.backend import Store
@@ -40,6 +38,7 @@ class RunData:
     path: str | None = None  # Of the data.
     update: Update | None = None  # Set if the stored trials belong to earlier data.
     removed: list[StoredSample] = field(default_factory=list)  # By this update and by earlier ones.
+    has_depleted_classes: bool = False  # The update then keeps the earlier ensemble.
     # The run's name for each group of the data. It differs where near copies have joined groups.
     group_names: dict[str, str] = field(default_factory=dict)
 
@@ -152,14 +151,17 @@ def _continue_run(
     if tuple(np.unique(folds)) != record.folds:
         raise FoldConflictError(f"it has {len(record.folds)} folds, and these samples fill {len(set(folds))}")
     notes = _check_separated_copies(dataset, matches, removed, folds, copy_sets, joins_copies)
-    if depleted_classes:
-        notes += _export_previous_ensemble(store, record)
 
     dataset = replace(dataset, groups=groups, notes=dataset.notes + notes)
     current_digests = set(dataset.digests)
     removed = [sample for sample in dict.fromkeys(removed) if sample.pixels not in current_digests]
     return RunData(
-        dataset, folds, grouping, update=_count_changes(dataset, matches, len(stored)), removed=removed
+        dataset,
+        folds,
+        grouping,
+        update=_count_changes(dataset, matches, len(stored)),
+        removed=removed,
+        has_depleted_classes=bool(depleted_classes),
     )
 
 
@@ -187,10 +189,10 @@ def _check_same_run(
     stored_count: int,
 ) -> None:
     shared_count = sum(map(bool, matches))
-    if 2 * shared_count < max(0 if settings.allow_removal else stored_count, len(matches)):
-        raise FoldConflictError(
-            f"only {shared_count:,} of its {stored_count:,} samples are among these {len(matches):,}"
-        )
+    if 2 * shared_count < stored_count and not settings.allow_removal:
+        raise FoldConflictError(f"the data has only {shared_count:,} of its {stored_count:,} samples")
+    if 2 * shared_count < len(matches):
+        raise FoldConflictError(f"{len(matches) - shared_count:,} of these {len(matches):,} samples are new")
     if record.encoding.kind != dataset.encoding.kind:
         raise InputError(
             f"{store.location} read the frames as {record.encoding.kind}, but this command reads them as "
@@ -238,15 +240,6 @@ def _check_separated_copies(
     if joins_copies and (100 * new_count > sum(is_new) or 100 * len(separated) > len(matches)):
         raise FoldConflictError(f"{example}; remove such copies ({len(separated):,}) or correct their groups")
     return [f"Near copies in another fold than their originals ({len(separated):,}): {example}."]
-
-
-def _export_previous_ensemble(store: Store, record: RunRecord) -> list[str]:
-    """Keep the run's ensemble as a bundle, and return a note on where it is."""
-    if not (store.path / ENSEMBLE_FILE).exists():
-        return []
-    name = f"{ARCHIVED_ENSEMBLE_PREFIX}{len(record.updates) + 1}"
-    export_bundle(store.path, store.path / name)
-    return [f"The ensemble from before this removal is the bundle {store.location}/{name}."]
 
 
 def _adopt_scale(dataset: Dataset, matches: list[StoredSample | None], encoding: Encoding) -> Dataset:

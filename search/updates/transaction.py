@@ -7,7 +7,13 @@ files are unchanged. From then on prediction reads RUN/.update, while its files 
 import shutil
 from pathlib import Path
 
-from ensemble.artifacts.paths import ENSEMBLE_FILE, LOGITS_DIRECTORY, UPDATE_DIRECTORY, WEIGHTS_DIRECTORY
+from ensemble.artifacts.paths import (
+    ENSEMBLE_FILE,
+    LOGITS_DIRECTORY,
+    REMOVED_FILE,
+    UPDATE_DIRECTORY,
+    WEIGHTS_DIRECTORY,
+)
 from ensemble.artifacts.run_record import find_pending_update
 from ensemble.artifacts.student_versions import archive_student, remove_test_predictions
 from search.storage.backend import Store
@@ -46,6 +52,8 @@ def finish_update(store: Store) -> None:
         for file in trial_files.difference(targets):
             if is_output(file, "trial"):
                 store.delete_file(file)
+        if not (directory / REMOVED_FILE).exists() and is_output(store.path / REMOVED_FILE, "removed"):
+            store.delete_file(store.path / REMOVED_FILE)
         store.sync_changes()
     for file in reversed(files):
         store.delete_file(file)

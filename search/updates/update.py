@@ -1,15 +1,23 @@
 """Updating a run: its outdated trials become ordinary jobs, whose results replace them as one transaction."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from ensemble.artifacts.paths import ENSEMBLE_FILE, HISTORY_FILE
+import numpy as np
+
+from ensemble.artifacts.paths import ARCHIVED_ENSEMBLE_PREFIX, ENSEMBLE_FILE, HISTORY_FILE
 from ensemble.artifacts.schema import write_ensemble
+from ensemble.export import export_bundle
 from search.jobs import Proposal
 from search.plans import FixedPlan, Workspace
 from search.postprocessing.selection import select_ensemble
+from search.storage.backend import Store
 from search.storage.history import History, write_history
 from search.storage.run_directory import RunDirectory, renew_candidate
 from search.updates.transaction import commit_update, start_update
+from tasks.features.store import FEATURES_DIRECTORY
+from tasks.io.atomic import write_atomic
+from tasks.models.checkpoint import read_candidate, read_checkpoint, serialize_checkpoint
 from tasks.recipe import Candidate
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
@@ -31,6 +39,8 @@ def update_run(workspace: Workspace) -> None:
         name: new.members[head] for old, new in renewed.items() for head, name in old.members.items()
     }
     record = outdated.record
+    if all(candidate.recipe.frozen for candidate in renewed):  # No model has then seen a removed sample.
+        data = replace(data, removed=[])
     updated = RunDirectory(start_update(store), data, workspace.settings, feature_store=store)
     updated.record = record.model_copy(
         update={
@@ -50,7 +60,31 @@ def update_run(workspace: Workspace) -> None:
         write_history(updated.path / HISTORY_FILE, history)
     _, ensemble = select_ensemble(updated, workspace.settings.selection.remove_latency_limit())
     write_ensemble(updated.path / ENSEMBLE_FILE, ensemble)
+    if data.has_depleted_classes and (store.path / ENSEMBLE_FILE).exists():
+        name = f"{ARCHIVED_ENSEMBLE_PREFIX}{len(record.updates) + 1}"
+        export_bundle(store.path, store.path / name)
+        logger.info(f"Note: The ensemble from before this removal is the bundle {store.location}/{name}.")
+    removed_digests = {sample.pixels for sample in outdated.data.removed}
+    removed_digests.difference_update(workspace.test.digests if workspace.test else ())
+    stale_keys = {old.extractor_key for old in renewed} - {new.extractor_key for new in renewed.values()}
+    _prune_features(store, removed_digests, stale_keys)
     commit_update(store)
+
+
+def _prune_features(store: Store, removed_digests: set[str], stale_keys: set[str]) -> None:
+    """Delete the features of removed samples, and those of extractors whose code has changed."""
+    if not removed_digests and not stale_keys:
+        return
+    for path in store.path.glob(f"{FEATURES_DIRECTORY}/[!.]*-features.safetensors"):
+        with suppress(InputError, KeyError):  # The feature store ignores a damaged shard.
+            candidate = read_candidate(path)
+            arrays = read_checkpoint(path)
+            is_kept = np.array([key.tobytes().decode() not in removed_digests for key in arrays["pixels"]])
+            if candidate.extractor_key in stale_keys or not is_kept.any():
+                store.delete_file(path)
+            elif not is_kept.all():
+                arrays |= {name: arrays[name][is_kept] for name in ("pixels", "features")}
+                write_atomic(path, serialize_checkpoint(candidate, arrays))
 
 
 def _check_updatable(outdated: RunDirectory, changes: str) -> None:

@@ -34,11 +34,13 @@ class SampleCache:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._entries: dict[bytes, tuple[str, list[bytes]]] = {}
-        self._new_keys: list[bytes] = []
-        for path in directory.glob("samples-*.parquet"):
+        self._used_keys: set[bytes] = set()
+        self._keys_by_shard: dict[Path, set[bytes]] = {}
+        for path in directory.glob(f"samples-{'[0-9a-f]' * 16}.parquet"):
             with suppress(InputError):  # The files of a damaged shard are decoded again.
                 keys, *values = read_parquet(path, _COLUMNS).to_pydict().values()
                 self._entries.update(zip(keys, zip(*values, strict=True), strict=True))
+                self._keys_by_shard[path] = set(keys)
 
     def read_samples(
         self, shapes: Sequence[Shape], files: Sequence[Sequence[str]]
@@ -46,6 +48,7 @@ class SampleCache:
         """Yield `read_sample` for the files of each sample, decoding only those that have no entry."""
         prefix = repr((version("ensemble-search"), SampleMetadata._fields, shapes))
         keys = [_compute_key(prefix, paths) for paths in files]
+        self._used_keys.update(keys)
         is_cached = [key in self._entries for key in keys]
         missing_files = [paths for paths, has_entry in zip(files, is_cached, strict=True) if not has_entry]
         decoded = map_in_processes(partial(read_sample, shapes), missing_files)
@@ -53,18 +56,22 @@ class SampleCache:
             result = _deserialize(*self._entries[key]) if has_entry else next(decoded)
             if not has_entry and not isinstance(result, str):
                 self._entries[key] = _serialize(*result)
-                self._new_keys.append(key)
             yield result
         next(decoded, None)  # Ends the worker processes.
 
     def save_and_release(self) -> None:
-        """Write the new entries as further shards, and free the memory of all entries."""
-        for keys in batched(self._new_keys, _SHARD_SAMPLE_COUNT, strict=False):
+        """Store only the entries that this command has used, and free the memory of all entries."""
+        unsaved_keys = self._used_keys & self._entries.keys()
+        for path, shard_keys in self._keys_by_shard.items():
+            if shard_keys <= self._used_keys:
+                unsaved_keys -= shard_keys
+            else:
+                path.unlink(missing_ok=True)
+        for keys in batched(unsaved_keys, _SHARD_SAMPLE_COUNT, strict=False):
             columns = keys, *zip(*map(self._entries.__getitem__, keys), strict=True)
             path = self._directory / f"samples-{secrets.token_hex(8)}.parquet"
             write_parquet(path, pa.table(list(map(list, columns)), _COLUMNS))
         self._entries.clear()
-        self._new_keys.clear()
 
 
 def _compute_key(prefix: str, paths: Sequence[str]) -> bytes:

@@ -132,6 +132,7 @@ def test_missing_classes_stop_an_update_until_it_is_confirmed(project, search, t
     assert list(ensemble.load(root / "run").classes_) == list("abcd")
     assert search(root, "--allow-removal").returncode == 0
     assert list(ensemble.load(root / "run").classes_) == list("ab")
+    assert not (root / "run/removed.parquet").exists()  # The frozen members were fitted again without them.
     previous = ensemble.load(root / "run/before-update-1")
     np.testing.assert_allclose(previous.predict_proba(root / "test"), expected, atol=1e-6)
 

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 from PIL import Image
 
 import ensemble
@@ -104,6 +105,10 @@ def test_old_samples_keep_their_folds_and_only_new_ones_pass_the_networks(projec
     logits_after = project.read_tuned_logits()
     assert all(logits_after[digest] == logits_before[digest] for digest in shared)
     assert project.search().stdout == result.stdout
+    shards = map(safetensors.numpy.load_file, project.run.glob("features/*.safetensors"))
+    assert {key.tobytes().decode() for shard in shards for key in shard["pixels"]} == set(after.index)
+    assert sum(len(pd.read_parquet(path)) for path in project.run.glob("features/*.parquet")) == 53
+    assert list(pd.read_parquet(project.run / "removed.parquet")["sample"]) == ["blue/p1_1.png"]
 
 
 def test_cached_test_features_give_the_predictions_of_the_updated_ensemble(
@@ -172,9 +177,18 @@ def test_a_mistyped_class_or_setting_changes_nothing(project, label, options, me
     assert read_run_files(project) == files
 
 
+def test_a_refused_removal_exports_no_bundle(project):
+    files = read_run_files(project)
+    for path in sorted(project.data.glob("red/*"))[5:]:
+        path.unlink()
+    result = project.search("--allow-removal", "--backbones", "resnet188")
+    assert (result.returncode, "Unknown backbone" in result.stderr) == (2, True)
+    assert read_run_files(project) == files
+
+
 @pytest.mark.parametrize(
     ("new_count", "options", "message"),
-    [(25, [], "only 48 of its 48 samples are among these 98"), (1, ["--groups", r"p\d"], "belong together")],
+    [(25, [], "50 of these 98 samples are new"), (1, ["--groups", r"p\d"], "belong together")],
 )
 def test_mostly_other_data_and_leaking_groups_are_refused(project, new_count, options, message):
     files = read_run_files(project)
