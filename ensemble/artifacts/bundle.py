@@ -7,7 +7,6 @@ fingerprint.parquet   digests of the training images, from which no image or nam
 weights/              weights of the selected members only
 """
 
-import hashlib
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -26,7 +25,7 @@ from ensemble.artifacts.paths import (
 from ensemble.artifacts.run_record import RunRecord
 from ensemble.artifacts.schema import Fusion, VersionedRecord, write_ensemble
 from tasks.discovery.layout import Layout
-from tasks.io.atomic import check_output, is_output, write_atomic
+from tasks.io.atomic import check_output, hash_file, is_output, write_atomic
 from tasks.io.output_kinds import OutputKind
 from tasks.io.parquet import write_parquet
 from tasks.runtime.errors import InputError
@@ -76,7 +75,7 @@ def write_bundle(
                 shutil.copyfile(source, staging / WEIGHTS_DIRECTORY / name)
         if add_files:
             add_files(staging)
-        sha256 = {path.name: _hash_file(path) for path in sorted(staging.glob("*.onnx*"))}
+        sha256 = {path.name: hash_file(path) for path in sorted(staging.glob("*.onnx*"))}
         write_atomic(
             staging / BUNDLE_FILE,
             BundleManifest(files=_list_files(staging), sha256=sha256).model_dump_json(indent=2) + "\n",
@@ -107,7 +106,7 @@ def check_replaceable(output_directory: Path) -> None:
         if name == BUNDLE_FILE or path.name == ".DS_Store":
             continue
         is_modified = path.is_symlink() or (
-            name in manifest.sha256 and manifest.sha256[name] != _hash_file(path)
+            name in manifest.sha256 and manifest.sha256[name] != hash_file(path)
         )
         if is_modified or name not in manifest.files:
             raise InputError(
@@ -116,11 +115,6 @@ def check_replaceable(output_directory: Path) -> None:
             )
         if not name.startswith(ONNX_FILE) and not is_output(path, "trial"):
             check_output(path, _OUTPUT_KINDS.get(name, "backbone"))
-
-
-def _hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _strip_paths(record: RunRecord) -> RunRecord:

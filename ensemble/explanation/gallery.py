@@ -14,8 +14,8 @@ from ensemble.report.page import TEMPLATES
 from tasks.colorizations.pictures import encode_image
 from tasks.data.dataset import load_dataset
 from tasks.discovery.scan import Manifest
-from tasks.io.atomic import check_output, is_output, write_atomic
-from tasks.io.output_kinds import tag_png, tag_text
+from tasks.io.atomic import check_output, create_output_list, is_output, write_atomic
+from tasks.io.output_kinds import OUTPUT_LIST_FILE, tag_png, tag_text
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
 from tasks.runtime.progress import track_progress
@@ -32,12 +32,14 @@ def check_gallery_directory(directory: Path) -> None:
             raise InputError(f"{path} is not a directory. Choose another --out.")
     for path in (directory / INDEX_FILE, directory / NEIGHBORS_FILE, *_list_thumbnails(directory)):
         check_output(path, "explanation")
+    check_output(directory / OUTPUT_LIST_FILE, "outputs")
 
 
 def write_gallery(
     directory: Path, classifier: Classifier, manifest: Manifest, predictions: Predictions
 ) -> None:
     """Write the gallery of the manifest's samples, and delete the thumbnails of an earlier one."""
+    create_output_list(directory)
     written_paths = set()
 
     def write_thumbnail(subdirectory: str, number: int, sample_id: str, image: Image.Image) -> str:

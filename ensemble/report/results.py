@@ -1,6 +1,5 @@
 """results.csv: the out-of-fold prediction for each training sample, and the one for each test sample."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +9,15 @@ import numpy as np
 
 from ensemble.arrays import Floats, Ints
 from ensemble.artifacts.columns import Columns, SplitName, read_columns
-from ensemble.artifacts.paths import RESULTS_CHECKSUM_FILE, RESULTS_FILE, SAMPLES_FILE
-from ensemble.artifacts.schema import Ensemble, VersionedRecord
+from ensemble.artifacts.paths import RESULTS_FILE, SAMPLES_FILE
+from ensemble.artifacts.schema import Ensemble
 from ensemble.inference.predictions import format_table
 from ensemble.pool.pool import Pool
 from ensemble.pool.units import get_common_value, list_unit_rows, merge_units, read_test_units
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.scoring.thresholds import get_threshold, predict_classes
 from tasks.data.folds import encode_values
-from tasks.io.atomic import check_output, write_atomic
+from tasks.io.atomic import create_output_list, write_atomic
 from tasks.io.parquet import read_parquet
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import result_logger
@@ -50,12 +49,6 @@ class _Split(NamedTuple):
     columns: Columns
 
 
-class _Checksum(VersionedRecord):
-    """The model of results.json. results.csv has the user's columns, so its content cannot identify it."""
-
-    results_sha256: str
-
-
 def read_results(directory: Path, pool: Pool, ensemble: Ensemble) -> dict[SplitName, Results]:
     """Return the results of each split that has scored samples. `pool` has one row for each sample."""
     pool = pool.sort_classes()
@@ -83,8 +76,6 @@ def read_results(directory: Path, pool: Pool, ensemble: Ensemble) -> dict[SplitN
 
 def write_results(directory: Path, pool: Pool, ensemble: Ensemble) -> None:
     """Write results.csv, unless the user wrote or edited the file. Probabilities are not rounded."""
-    path = directory / RESULTS_FILE
-    checksum_path = directory / RESULTS_CHECKSUM_FILE
     pool = pool.sort_classes()
     splits = _read_splits(directory, pool, ensemble)
     header = ["sample", "split", "label", "prediction", *(f"p_{name}" for name in pool.classes)]
@@ -112,21 +103,8 @@ def write_results(directory: Path, pool: Pool, ensemble: Ensemble) -> None:
 
     content = format_table(header, (row for item in splits.items() for row in iter_rows(*item))).encode()
     try:
-        if checksum_path.exists():
-            stored_digest = _Checksum.read(checksum_path).results_sha256
-            if (
-                path.is_file(follow_symlinks=False)
-                and hashlib.sha256(path.read_bytes()).hexdigest() == stored_digest
-            ):
-                path.unlink()
-        check_output(path, None)
-        # In this order, a kill leaves no results.csv without its checksum.
-        checksum_path.unlink(missing_ok=True)
-        write_atomic(
-            checksum_path,
-            _Checksum(results_sha256=hashlib.sha256(content).hexdigest()).model_dump_json() + "\n",
-        )
-        write_atomic(path, content)
+        create_output_list(directory)  # The file has the user's columns, so its content cannot identify it.
+        write_atomic(directory / RESULTS_FILE, content)
     except InputError as error:
         result_logger.info(f"Note: There is no {RESULTS_FILE} for this ensemble. {error}")
 

@@ -28,11 +28,12 @@ from ensemble.artifacts.paths import (
 from search.config.settings import Settings
 from tasks.features.store import FEATURES_DIRECTORY
 from tasks.io.atomic import check_output
-from tasks.io.output_kinds import TRIAL_NAME, OutputKind
+from tasks.io.output_kinds import OUTPUT_LIST_FILE, TRIAL_NAME, OutputKind
 from tasks.runtime.errors import InputError
 
 _RUN_FILES: dict[str, OutputKind] = {
     RUN_FILE: "run",
+    OUTPUT_LIST_FILE: "outputs",
     FINGERPRINT_FILE: "fingerprint",
     SAMPLES_FILE: "samples",
     REMOVED_FILE: "removed",

@@ -34,7 +34,7 @@ from search.storage.run_data import RunData
 from tasks.backbones.pretrained import Weights
 from tasks.data.folds import find_units
 from tasks.features.store import FeatureStore, get_test_variant
-from tasks.io.atomic import write_atomic
+from tasks.io.atomic import create_output_list, write_atomic
 from tasks.io.output_kinds import TRIAL_NAME
 from tasks.io.parquet import read_parquet, write_parquet
 from tasks.models.checkpoint import (
@@ -162,6 +162,8 @@ class RunDirectory:
 
     def initialize_files(self) -> None:
         """Write the run's first files. A command rejected before this call changes nothing."""
+        if self.store is self._feature_store:  # The files of an update enter the list when they are copied.
+            create_output_list(self.path, LOG_FILE)
         if not self.previous_record or self.previous_record.format < FORMAT:  # Otherwise an update does it.
             self._write_samples()
         write_columns(self.path, self.data.dataset, self.record.description, "train")

@@ -1,8 +1,8 @@
 """Recognizing the files that ensemble-search writes.
 
-HTML, Markdown, PNG and Parquet files carry a tag, which survives a copy or a download. JSON files state their
-format. A CSV file has no room for a tag, so its columns and cells are validated. Other files, and those that
-earlier releases wrote without a tag, count only under their listed name in a run or bundle.
+A run or gallery lists its files in outputs.json, with a digest of each CSV file. HTML, Markdown, PNG and
+Parquet files also carry a tag, which survives a copy or a download, and JSON files state their format. A CSV
+file has no room for a tag, so outside a list its columns and cells are validated.
 """
 
 import csv
@@ -21,9 +21,11 @@ type OutputKind = Literal[
     "predictions", "counts", "mistakes", "report", "paper", "preview", "colorization", "log",
     "run", "ensemble", "history", "times", "bundle",
     "proportions", "explanation", "samples", "fingerprint", "removed", "pictures", "trial", "backbone",
-    "test_samples", "columns", "settings",
+    "test_samples", "columns", "settings", "outputs",
 ]  # fmt: skip
 
+OUTPUT_LIST_FILE = "outputs.json"
+OUTPUT_LIST_KEY = "ensemble_search_outputs"
 # The digest of the recipe makes the name unique, so that a damaged trial file is recognized too.
 TRIAL_NAME = re.compile(r".+-\d+px-[0-9a-f]{8}-s\d+-fold\d+\.(parquet|safetensors)")
 _DERIVED_NAME = re.compile(r".+-\d+px-[0-9a-f]{8}-(s\d+-refit|features)\.safetensors")
@@ -34,6 +36,7 @@ _JSON_KEYS: dict[OutputKind, set[str]] = {
     "history": {"format", "spent", "attempts"},
     "times": {"format", "completed_at"},
     "bundle": {"format", "files"},
+    "outputs": {OUTPUT_LIST_KEY},
 }
 _RUN_FILES: dict[str, OutputKind] = {
     "samples.parquet": "samples",
@@ -56,7 +59,7 @@ def identify_file(path: Path) -> OutputKind | None:
     """Return the kind of an existing file, or None if ensemble-search did not write it."""
     if TRIAL_NAME.fullmatch(path.name) or _DERIVED_NAME.fullmatch(path.name):
         return "trial"
-    is_in_run = path.name in _RUN_FILES and _is_run_record(path.with_name("run.json"))
+    is_in_run = path.name in _RUN_FILES and path.name in list_outputs(path.parent)
     if path.name == "ray.log":
         return "log" if is_in_run else None
     content = path.read_bytes()
@@ -70,6 +73,23 @@ def identify_file(path: Path) -> OutputKind | None:
     if kind == "predictions" and b"group" in content.partition(b"\n")[0].split(b","):
         return kind if path.with_name(f"{path.stem}-counts.csv").exists() else None
     return kind
+
+
+def read_output_list(directory: Path) -> dict[str, list[str]] | None:
+    """Return the accepted digests of each listed file, or None without a list. Only CSV files have any."""
+    try:
+        return dict(json.loads((directory / OUTPUT_LIST_FILE).read_bytes())[OUTPUT_LIST_KEY])
+    except OSError, ValueError, LookupError, TypeError:
+        return None
+
+
+def list_outputs(directory: Path) -> list[str]:
+    """Return the names in the directory's list. Formats 1 and 2 stored none, so the usual names apply."""
+    if (digests := read_output_list(directory)) is not None:
+        return list(digests)
+    record = directory / "run.json"
+    is_run = record.is_file() and identify_file(record) == "run"
+    return [name for name in _RUN_FILES if is_run and (directory / name).exists()]
 
 
 def identify_content(name: str, content: bytes) -> OutputKind | None:
@@ -130,10 +150,6 @@ def _identify_png(content: bytes) -> OutputKind | None:
         if tag_png(content[:_PNG_HEADER_SIZE] + content[tag_end:], kind) == content:
             return kind
     return None
-
-
-def _is_run_record(path: Path) -> bool:
-    return path.is_file() and identify_content(path.name, path.read_bytes()) == "run"
 
 
 def _has_tag(content: bytes) -> bool:

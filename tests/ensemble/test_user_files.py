@@ -63,7 +63,16 @@ def assert_refused(command, tmp_path, monkeypatch):
             (name, [])
             for name in ("times.json", "samples.parquet", "fingerprint.parquet", "pictures.parquet")
         ),
-        *((name, []) for name in ("ray.log", "logits", "logits/pool.parquet", "distilled/ensemble.json")),
+        *(
+            (name, [])
+            for name in (
+                "ray.log",
+                "outputs.json",
+                "logits",
+                "logits/pool.parquet",
+                "distilled/ensemble.json",
+            )
+        ),
         ("weights/resnet18-pretrained.safetensors", []),
         ("test.csv", ["--test", "held-out"]),
         ("paper.md", ["--preset", "roenet"]),
@@ -215,6 +224,8 @@ def test_no_other_module_writes_or_deletes_files():
         "search/storage/backend.py",  # The lock, the working copy and trial files.
         "search/storage/lease.py",
         "search/updates/transaction.py",  # RUN/.update, and trial files.
+        "search/updates/update.py",  # Feature shards.
+        "tasks/data/sample_cache.py",  # Its own shards.
         "ensemble/inference/counts.py",  # Outdated proportions.
         "ensemble/explanation/gallery.py",  # Pictures that `is_output` recognizes.
         "search/storage/run_directory.py",  # Trial files, through `Store.delete_file`.

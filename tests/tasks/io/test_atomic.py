@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from matplotlib.figure import Figure
 
-from tasks.io.atomic import check_output, is_output, remove_partial_files, write_atomic
+from tasks.io.atomic import check_output, create_output_list, is_output, remove_partial_files, write_atomic
 from tasks.io.output_kinds import tag_png
 from tasks.io.parquet import write_parquet
 from tasks.runtime.errors import InputError
@@ -56,6 +56,27 @@ def test_a_table_with_the_columns_of_an_output_needs_a_tag_or_a_run(tmp_path):
     assert is_output(path, "samples")
     pq.write_table(pq.read_table(path).append_column("note", [["x"]]), path)
     assert not is_output(path, "samples")
+
+
+def test_a_listed_table_is_replaced_until_one_of_its_values_is_edited(tmp_path):
+    create_output_list(tmp_path)
+    header = "sample,label,prediction,confidence,label_probability\n"
+    for name, text in ("mistakes.csv", header + "a.png,cat,dog,0.9,0.1\n"), ("results.csv", "x\ncat\n"):
+        for content in text.replace("cat", "cow"), text:
+            write_atomic(tmp_path / name, content)
+        (tmp_path / name).write_text(text.replace("cat", "dog"))
+        with pytest.raises(InputError, match="is not replaced"):
+            write_atomic(tmp_path / name, text)
+        assert "cat" not in (tmp_path / name).read_text()
+
+
+def test_an_untagged_table_in_a_run_with_a_list_is_an_output_only_if_it_is_listed(tmp_path):
+    (tmp_path / "run.json").write_text(RUN_RECORD)
+    pq.write_table(SAMPLES, tmp_path / "samples.parquet")
+    create_output_list(tmp_path)
+    pq.write_table(SAMPLES, tmp_path / "removed.parquet")
+    assert is_output(tmp_path / "samples.parquet", "samples")
+    assert not is_output(tmp_path / "removed.parquet", "removed")
 
 
 def test_only_the_temporary_file_of_a_killed_write_is_removed(tmp_path):
