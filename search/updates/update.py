@@ -59,7 +59,6 @@ def update_run(workspace: Workspace) -> None:
         history = _update_history(History.read(store.path / HISTORY_FILE), renewed, bool(data.update))
         write_history(updated.path / HISTORY_FILE, history)
     _, ensemble = select_ensemble(updated, workspace.settings.selection.remove_latency_limit())
-    write_ensemble(updated.path / ENSEMBLE_FILE, ensemble)
     if data.has_depleted_classes and (store.path / ENSEMBLE_FILE).exists():
         name = f"{ARCHIVED_ENSEMBLE_PREFIX}{len(record.updates) + 1}"
         export_bundle(store.path, store.path / name)
@@ -68,6 +67,7 @@ def update_run(workspace: Workspace) -> None:
     removed_digests.difference_update(workspace.test.digests if workspace.test else ())
     stale_keys = {old.extractor_key for old in renewed} - {new.extractor_key for new in renewed.values()}
     _prune_features(store, removed_digests, stale_keys)
+    write_ensemble(updated.path / ENSEMBLE_FILE, ensemble)  # From here on, readers see the update.
     commit_update(store)
 
 
