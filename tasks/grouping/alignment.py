@@ -100,7 +100,7 @@ def _get_coordinates(points: Complexes) -> Floats:
 
 def _blur(images: Floats, sigma: float) -> Floats:
     kernel = _get_kernel(images.shape[-1], sigma)
-    return kernel @ (images.reshape(-1, len(kernel)) @ kernel).reshape(images.shape)
+    return np.asarray(kernel @ (images.reshape(-1, len(kernel)) @ kernel).reshape(images.shape))
 
 
 @cache
