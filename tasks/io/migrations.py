@@ -5,8 +5,8 @@ optional for its reader:
 
 - Format 1: `RunRecord.grouping`, the interval of `TestScore`, and a member's reference features. It named two
   columns of pictures.parquet differently, so that file is read by position.
-- Both: `RunRecord.description`, the pixels of a sample's descriptor, and the digests of a plug-in's code and
-  of the weights behind a feature shard.
+- Both: outputs.json, `RunRecord.description`, the pixels of a sample's descriptor, and the digests of a
+  plug-in's code and of the weights behind a feature shard.
 """
 
 import re
