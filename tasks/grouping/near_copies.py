@@ -67,7 +67,8 @@ def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices
         is_copy = np.concatenate([views.verify_pairs(chunk) for chunk in _split_chunks(pairs, 24)])
         retry_counts[rows] -= ~is_copy[inverse]
         links = np.r_[links, views.owners[pairs[is_copy]]]
-        _, sets = connected_components(coo_array((np.ones(len(links)), tuple(links.T)), (len(sets),) * 2))
+        graph = coo_array((np.ones(len(links)), (links[:, 0], links[:, 1])), (len(sets), len(sets)))
+        sets = connected_components(graph)[1].astype(np.int64)
 
 
 def _split_class_sized_sets(copy_sets: Indices, labels: Indices) -> Indices:

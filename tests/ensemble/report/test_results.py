@@ -168,7 +168,8 @@ def test_an_update_keeps_results_csv_current(command, root):
     write_sheet(root / "data", "train", range(46))
     assert run_search(command, root, *TARGET).returncode == 0
     table = read_table(root)
-    assert (len(table), table.excluded.count()) == (138 + 75, 3)
+    # The frozen member is fitted again without the patient of the first test slide, so that slide is scored.
+    assert (len(table), table.excluded.count()) == (138 + 75, 0)
 
 
 @pytest.mark.parametrize(
