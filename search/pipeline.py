@@ -151,7 +151,9 @@ def _complete_run(inputs: _Inputs, store: Store, clock: Clock, executor: Executo
     incomplete_work = plan.execute()
     incomplete_work += renew_covariate_members(replace(workspace, run_directory=run_directory))
     if run_directory.list_complete_candidates():
-        finalize_run(run_directory, settings, backbone_store, inputs.manifest, inputs.test)
+        finalize_run(
+            run_directory, settings, backbone_store, workspace.cost_model, inputs.manifest, inputs.test
+        )
     if executors.gpu_problem:
         result_logger.info(f"The trials use the CPU, because the GPU is unusable. {executors.gpu_problem}")
     store.sync_changes()

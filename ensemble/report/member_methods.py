@@ -30,7 +30,7 @@ _OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD with momentum"}
 _DESCRIBED_FIELDS = {
     "size", "fit", "resolution", "orientation", "zoom", "drop_stages", "pooling", "frozen", "refit", "heads",
     "epochs", "batch", "optimizer", "schedule", "rate", "head_rate", "weight_decay", "balance", "turns",
-    "mirror", "stretch", "wobble", "shift", "covariates",
+    "mirror", "stretch", "wobble", "shift", "covariates", "adapter_rank",
 }  # fmt: skip
 
 
@@ -120,7 +120,13 @@ def _describe_training(recipe: Recipe) -> str:
         if recipe.schedule == "constant"
         else "a one-cycle learning rate that peaked at"
     )
-    rate = f"{recipe.rate:.2g}" if recipe.rate else "0.001 (5e-05 without batch normalization)"
+    default_rate = "0.0007" if recipe.adapter_rank else "0.001 (5e-05 without batch normalization)"
+    rate = f"{recipe.rate:.2g}" if recipe.rate else default_rate
+    subject = (
+        f"Its adapters of rank {recipe.adapter_rank} were trained"
+        if recipe.adapter_rank
+        else "It was fine-tuned"
+    )
     augmentations = {
         "quarter turns" if recipe.turns == 4 else "half turns": recipe.turns > 1,
         "mirroring": recipe.mirror,
@@ -131,7 +137,7 @@ def _describe_training(recipe: Recipe) -> str:
     augmentation = _join_phrases(filter(augmentations.get, augmentations))
     augmented = f"augmented by {augmentation}" if augmentation else "not augmented"
     return (
-        f"It was fine-tuned for {format_count(recipe.epochs, 'epoch')} by {_OPTIMIZERS[recipe.optimizer]}, "
+        f"{subject} for {format_count(recipe.epochs, 'epoch')} by {_OPTIMIZERS[recipe.optimizer]}, "
         f"with batches of {recipe.batch}, a weight decay of {recipe.weight_decay:g} and {schedule} {rate}; "
         f"the rate of the new layers was {recipe.head_rate:.2g}. "
         f"Training images were {augmented}."

@@ -19,6 +19,7 @@ from ensemble.inference.classifier import Classifier
 from ensemble.pool.readers import read_pool
 from ensemble.report.console import print_summary
 from ensemble.report.guidance import list_findings
+from ensemble.report.member_methods import read_selected_candidates
 from ensemble.report.page import write_report
 from ensemble.report.paper import MembersByColorization, format_paper_tables
 from search.config.settings import Settings
@@ -31,6 +32,7 @@ from search.postprocessing.selection import select_ensemble
 from search.postprocessing.thumbnails import write_thumbnails
 from search.storage.backbone_store import BackboneStore
 from search.storage.run_directory import RunDirectory, list_trial_files
+from search.strategies.cost_model import CostModel
 from tasks.data.dataset import Dataset
 from tasks.discovery.scan import Manifest
 from tasks.io.atomic import write_atomic
@@ -44,6 +46,7 @@ def finalize_run(
     run_directory: RunDirectory,
     settings: Settings,
     backbone_store: BackboneStore,
+    cost_model: CostModel,
     manifest: Manifest,
     test: Dataset | None,
 ) -> None:
@@ -78,6 +81,8 @@ def finalize_run(
     )
     findings = list_findings(run_directory.path, pool, ensemble)
     print_summary(ensemble, pool, run_directory.record, findings)
+    if not ensemble.ms:
+        _print_prediction_rate(run_directory, ensemble, cost_model)
     if settings.ensembles or settings.positive or settings.preset:
         columns = _build_paper_columns(run_directory, settings, dataset.median_side)
         tables = format_paper_tables(pool, columns, settings.ensembles, settings.positive, settings.selection)
@@ -95,6 +100,16 @@ def finalize_run(
     if settings.distill:
         run_directory.store.sync_changes()  # Persist the ensemble in case distillation fails.
         distill_ensemble(run_directory, pool, ensemble, settings, backbone_store, profiler, test)
+
+
+def _print_prediction_rate(run_directory: RunDirectory, ensemble: Ensemble, cost_model: CostModel) -> None:
+    candidates = read_selected_candidates(run_directory.path, ensemble, run_directory.record.folds)
+    if rate := cost_model.estimate_prediction_rate(candidates):
+        device = "one GPU" if cost_model.allocation.gpus else "this machine"
+        result_logger.info(
+            f"The ensemble classifies about {float(f'{rate:.2g}'):g} samples a second on {device}. "
+            "--max-ms or --distill gives a faster model."
+        )
 
 
 def _has_current_results(directory: Path) -> bool:

@@ -26,6 +26,7 @@ MIN_REFINED_SECONDS = 60.0  # Of a whole extraction. Timing it takes about 2% of
 REFINEMENT_BATCH_SECONDS = 0.2
 PREPARATION_SECONDS = 2e-3  # To decode, colorize and store one sample.
 TRAINING_PASSES = 3.5  # A training step costs about this many forward passes.
+ADAPTER_TRAINING_FRACTION = 0.8  # Of that, since the weights need no gradient.
 FULL_PRECISION_FACTOR = 3.0  # The cost of float32 in prediction, where trials use bfloat16.
 CPU_OVERHEAD_SECONDS = 0.5  # To build a network and store it.
 GPU_TRAINING_OVERHEAD_SECONDS = 3.0  # The same, and to select kernels and capture a graph.
@@ -150,6 +151,17 @@ class CostModel:
         thread_count = 1 if self.allocation.gpus else min(get_core_count(), MAX_PROBE_THREADS)
         return seconds + pass_count * self._get_precision_factor() * pass_seconds / thread_count
 
+    def estimate_prediction_rate(self, candidates: Sequence[Candidate]) -> float | None:
+        """Return the samples a second on one GPU or this machine's cores, or None if no job was timed."""
+        if not self._has_measured_jobs:
+            return None
+        seconds = sum(
+            self.estimate_job_seconds(ExtractJob(candidate, (0,), is_test=True))
+            * (1 if candidate.recipe.frozen else self.fold_count)
+            for candidate in candidates
+        )
+        return (1 if self.allocation.gpus else get_core_count()) / seconds
+
     def choose_shard_size(self, candidate: Candidate, sample_count: int) -> int:
         """Return a multiple of the batch size, so that batches, and so features, do not depend on it."""
         recipe = candidate.recipe
@@ -192,7 +204,12 @@ class CostModel:
             pass_count = tta_count * len(job.rows) * (self._get_precision_factor() if job.is_test else 1)
         else:
             training_count = TRAINING_PASSES * recipe.epochs * (self.fold_count - 1)
-            pass_count = (training_count + tta_count) * self._sample_count / self.fold_count
+            if recipe.adapter_rank:
+                training_count *= ADAPTER_TRAINING_FRACTION
+            scored_fold_count = 1 if recipe.heads == ("linear",) else self.fold_count
+            pass_count = (
+                (training_count + tta_count * scored_fold_count) * self._sample_count / self.fold_count
+            )
             pass_count += tta_count * self._test_sample_count * self._get_precision_factor()
         view_count = self._dataset.encoding.channels if colorization.view_per_frame else 1
         return pass_count * view_count * recipe.input_size**2 * probe.seconds_per_pixel
@@ -210,6 +227,8 @@ class CostModel:
         """Return the ratio of measured to probed duration in the latest, most similar jobs."""
         on_gpu = self.allocation.gpus and not isinstance(job, FitHeadsJob)
         prior = 1 / GPU_SPEEDUP if on_gpu else 1.0
+        if isinstance(job, FineTuneJob) and job.candidate.recipe.adapter_rank:
+            prior = self._get_correction(ExtractJob(job.candidate, (0,)))
         narrowest_key, *wider_keys = self._get_similarity_keys(job)
         if narrowest_key in self._corrections:
             return statistics.median(self._corrections[narrowest_key])
@@ -235,4 +254,4 @@ class CostModel:
 
 
 def _get_probe_key(backbone: str, recipe: Recipe) -> ProbeKey:
-    return backbone, recipe.drop_stages, recipe.pooling, recipe.frozen
+    return backbone, recipe.drop_stages, recipe.pooling, recipe.frozen or bool(recipe.adapter_rank)

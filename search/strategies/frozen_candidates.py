@@ -1,6 +1,9 @@
 """The candidates of a frozen portfolio entry: its view of the data, at each resolution that suits them."""
 
+import math
+
 from search.config.settings import Settings
+from search.config.space import Space
 from search.storage.backbone_store import BackboneStore
 from search.strategies.default_space import get_named_sizes
 from search.strategies.portfolio import FrozenEntry
@@ -14,6 +17,7 @@ _DECODED_SIZES = 32, 64, 128, 160, 224, 448  # Few, so that candidates share the
 _USUAL_MAX_SIZE = 224
 _MAX_UPSAMPLING = 3
 _MAX_SAMPLES_FOR_ALL_HEADS = 10_000  # Beyond it, each head takes about as long as a small backbone.
+_ADAPTER_BATCH_SIZE = 16
 _PROBE_BACKBONE = "dinov2"  # Its plain linear probe is a baseline.
 
 
@@ -45,6 +49,29 @@ def list_frozen_candidates(
             )
         )
     return candidates
+
+
+def add_adapters(candidate: Candidate, step_count: int, space: Space, train_sample_count: int) -> Candidate:
+    """Return a candidate that trains adapters for about `step_count` steps, and fits heads on its features.
+
+    Kernel heads on the tuned features are far more accurate than the layer that is trained with them.
+    """
+    epochs = math.ceil(step_count * _ADAPTER_BATCH_SIZE / train_sample_count)
+    recipe = Recipe(
+        **candidate.recipe.model_dump(include={"size", "fit", "resolution", "pooling", "balance"}),
+        adapter_rank=16,
+        heads=("kernel_rbf", "kernel_outlier"),
+        epochs=min(max(epochs, space.epochs[0]), space.epochs[1]),
+        batch=_ADAPTER_BATCH_SIZE,
+        head_rate=3e-4,
+        turns=space.turns[0],
+        mirror=space.mirror[0],
+        test_poses=False,
+        stretch=1.3,
+        wobble=min(space.wobble[-1], 20),
+        shift=space.shift[-1],
+    )
+    return candidate.model_copy(update={"recipe": recipe})
 
 
 def _list_heads(entry: FrozenEntry, sample_count: int) -> tuple[str, ...]:

@@ -40,6 +40,7 @@ class FrozenEntry(_Entry, frozen=True):
     is_supplement: bool = False  # Too weak to be the first member.
     orientation: int = 0
     zoom: float = 1
+    adapter_step_count: int = 0  # If set, each fold trains adapters before its heads are fitted.
 
     @property
     def is_plain(self) -> bool:
@@ -66,7 +67,10 @@ PORTFOLIO = Portfolio(**tomllib.loads(Path(__file__).with_suffix(".toml").read_t
 
 
 def list_frozen_entries(space: Space, dataset: Dataset, settings: Settings) -> list[FrozenEntry]:
-    """Return the frozen entries for this data, and one for each backbone of the user's that has none."""
+    """Return the frozen entries for this data, and one for each backbone of the user's that has none.
+
+    Adapters have their own recipe, so the user's [recipe] excludes them.
+    """
     named_backbones = settings.space.backbones
     traits = "any", dataset.encoding.kind, "large" if dataset.median_side >= MIN_LARGE_IMAGE_SIDE else "small"
     core_seconds = -1 if named_backbones else count_core_seconds(settings)
@@ -74,6 +78,7 @@ def list_frozen_entries(space: Space, dataset: Dataset, settings: Settings) -> l
         entry
         for entry in PORTFOLIO.frozen
         if entry.images in traits
+        and not (entry.adapter_step_count and settings.recipe.keys() - {"size", "fit"})
         and (entry.backbone in space.backbones or core_seconds >= entry.min_core_seconds)
     ]
     listed_backbones = {entry.backbone for entry in entries}

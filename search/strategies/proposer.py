@@ -11,7 +11,7 @@ from search.storage.backbone_store import BackboneStore
 from search.storage.history import Attempt
 from search.strategies.cost_model import CostModel
 from search.strategies.default_space import list_frozen_colorizations, resolve_search_space
-from search.strategies.frozen_candidates import list_frozen_candidates
+from search.strategies.frozen_candidates import add_adapters, list_frozen_candidates
 from search.strategies.portfolio import (
     BATCH_SIZE,
     PORTFOLIO,
@@ -33,7 +33,7 @@ MIN_STEP_COUNT = 60  # Fewer steps barely change a network.
 MIN_RESOLUTION_GAIN = 1.3  # When a budget is extended, a frozen entry is repeated for this gain.
 SAMPLED_TIME_FRACTIONS = 0.5, 1.0  # The second applies if no point fits the first.
 MAX_SAMPLES_PER_FRACTION = 12
-# Over this few candidates, adaptive search is no better than random search (docs/performance.md).
+# Over this few candidates, adaptive search is no better than random search.
 # Random candidates continue afterwards, because the estimate uses no adaptive member.
 RANDOM_START_COUNT = 16
 RANDOM_INTERVAL = 3
@@ -166,7 +166,7 @@ class CandidateProposer:
             return []
         if not (self._cost_model.guess_probe(entry.backbone) or store.load_optional_weights(entry.backbone)):
             return []
-        return list_frozen_candidates(
+        candidates = list_frozen_candidates(
             entry,
             entry.get_colorization(self._frozen_colorizations),
             self._get_next_seed(),
@@ -174,6 +174,12 @@ class CandidateProposer:
             self._settings,
             store,
         )
+        if not entry.adapter_step_count:
+            return candidates
+        return [
+            add_adapters(candidate, entry.adapter_step_count, self._space, self._train_sample_count)
+            for candidate in candidates
+        ]
 
     def _create_attempt(
         self, candidate: Candidate, parameters: Parameters, portfolio_id: str | None

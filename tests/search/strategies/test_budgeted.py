@@ -52,6 +52,20 @@ def test_the_first_member_has_the_highest_resolution_that_its_time_allows(tmp_pa
     assert 224 == sizes[0] > sizes[1] > sizes[2]
 
 
+@pytest.mark.parametrize(("recipe", "expected_count"), [({}, 1), ({"batch": 8}, 0)])
+def test_a_long_search_trains_adapters_unless_the_user_has_a_recipe(tmp_path, recipe, expected_count):
+    dataset, folds, train = create_ridge_problem(0, side=224)
+    replay = replay_search(
+        tmp_path, dataset, folds, Settings(budget="90s", recipe=recipe), SimulatedExecutor(train)
+    )
+    adapted = [attempt for attempt in replay.attempts if attempt.candidate.recipe.adapter_rank]
+    assert len(adapted) == expected_count
+    for attempt in adapted:
+        assert attempt.completed_at < 90
+        assert not attempt.is_adaptive
+        assert attempt.candidate.recipe.epochs == 12  # 120 steps of 16 samples, from 160 samples.
+
+
 def test_a_backbone_that_cannot_fit_is_neither_loaded_nor_timed(tmp_path):
     dataset, folds, train = create_ridge_problem(0, side=224)
     timed = []
