@@ -67,5 +67,6 @@ def test_the_foreground_does_not_depend_on_position_angle_or_scale_but_keeps_chi
     images.append(images[0][::-1])
     crops = render("foreground", np.array(images)[:, None])[:, 0]
     correlations = np.corrcoef(crops.reshape(len(crops), -1))[0]
-    assert correlations[:-1].min() > 0.95 > 0.9 > correlations[-1]
+    assert correlations[:-1].min() > 0.95 > correlations[-1]
+    assert crops[-1] == pytest.approx(crops[0, ::-1], abs=0.1)
     assert (crops > 120).mean() > 3 * (np.array(images) > 120).mean()
