@@ -47,7 +47,7 @@ def predicts_label(values: Ints, labels: Ints, folds: Ints, groups: Ints) -> boo
         excesses = (counts - totals * targets[is_training].mean(axis=0)) / (totals + 1)
         predictions[is_evaluation] = excesses[values[is_evaluation]]
     # As in Cramér's V: a column with fewer values than classes can explain only part of the variance.
-    max_correlation = min(values.max() / max(labels.max(), 1), 1) ** 0.5
+    max_correlation = min(int(values.max()) / max(int(labels.max()), 1), 1) ** 0.5
     return _is_correlated(predictions, targets - targets.mean(axis=0), groups, max_correlation)
 
 
