@@ -110,7 +110,7 @@ def predict_with_probe(paths, labels, is_test, size):
     model = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, img_size=size)
     features = compute_outputs(model, load_images(paths, size, None, None))
     head = make_pipeline(
-        StandardScaler(), LogisticRegression(C=1 / 10, class_weight="balanced", max_iter=1000)
+        StandardScaler(), LogisticRegression(alpha=10, class_weight="balanced", max_iter=1000)
     )
     return head.fit(features[~is_test], labels[~is_test]).predict(features[is_test])
 
