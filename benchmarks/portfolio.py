@@ -127,7 +127,10 @@ def fit_pool(dataset, extractions, rows, seed=0):
             members.append(member)
             logits.append(np.empty((2, len(rows), len(dataset.classes)), np.float32))
             for trial in trials:
-                logits[-1][:, folds == trial.fold] = trial.logits[head], trial.refit_logits[head]
+                logits[-1][:, folds == trial.fold] = (
+                    trial.logits[head],
+                    (trial.logits | trial.refit_logits)[head],
+                )
     fold_logits, refit_logits = np.stack(logits, axis=1)
     groups = encode_values(subset.groups) if subset.groups else None
     return Pool(

@@ -32,6 +32,7 @@ def write_squares(directory, count, seed, margin=0):
         {"frozen": True, "pooling": "depths", "heads": ("kernel_rbf",), "fit": "squash"},
         {"frozen": True, "heads": ("ridge",), "orientation": 1},
         {"frozen": True, "heads": ("ridge",), "orientation": 7, "zoom": 1.5, "fit": "squash"},
+        {"frozen": True, "heads": ("ridge",), "colorization": "foreground", "fit": "squash"},
         {"epochs": 25, "turns": 2},
     ],
 )

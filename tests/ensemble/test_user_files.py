@@ -223,6 +223,8 @@ def test_no_other_module_writes_or_deletes_files():
         "search/execution/ray/session.py",  # Ray's temporary directory.
         "search/storage/backend.py",  # The lock, the working copy and trial files.
         "search/storage/lease.py",
+        "search/covariates.py",  # Trial files, through `Store.delete_file`.
+        "tasks/discovery/containers/parquet.py",  # The temporary staging directory.
         "search/updates/transaction.py",  # RUN/.update, and trial files.
         "search/updates/update.py",  # Feature shards.
         "tasks/data/sample_cache.py",  # Its own shards.
