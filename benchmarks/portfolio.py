@@ -45,7 +45,7 @@ from tasks.training.trial import Split
 
 FOLD_COUNT = 3
 SAMPLE_COUNT = 300
-STUDY_SIZE = 122  # In px. An entry is fitted at the nearest of its sizes.
+STUDY_SIZE = 116  # In px. An entry is fitted at the nearest of its sizes.
 MIXING_WEIGHTS = 0, 0.15, 0.33, 0.5, 0.75
 MIN_GAIN = 0.002  # Of the first entry's Brier score.
 MIN_COST = 0.1  # Fitting heads, relative to a forward pass of DINOv2-S at the study's size.
@@ -243,7 +243,7 @@ def main():
     entries = {
         entry.id: entry
         for entry in PORTFOLIO.frozen
-        if entry.images in ("large", "any") and entry.sizes[0] < STUDY_SIZE + 10
+        if entry.images in ("large", "any") and entry.sizes[0] <= 128 and not entry.adapter_step_count
     }
     parser.add_argument("--entries", nargs="+", choices=entries, default=list(entries))
     arguments = parser.parse_args()
