@@ -26,7 +26,7 @@ def check_covariates(names: tuple[str, ...], train: Dataset, test: Dataset | Non
 
 def _fit_named_columns(names: tuple[str, ...], train: Dataset) -> tuple[Covariate, ...]:
     """Return the encodings. A column that holds the label, id or fold cannot be named."""
-    return fit_covariates(names, extract_columns(train, train.description)) if names else ()
+    return fit_covariates(names, extract_columns(train, train.description), train.groups) if names else ()
 
 
 def renew_covariate_members(workspace: Workspace) -> list[str]:

@@ -118,14 +118,13 @@ def check_replaceable(output_directory: Path) -> None:
 
 
 def _strip_paths(record: RunRecord) -> RunRecord:
-    """Return `record` without its paths and sample filters, which may name patients."""
+    """Return `record` without its paths, sample filters and confounders, which may describe patients."""
     layout = Layout(
         **record.layout.model_dump(exclude={"images", "exclude", "where", "groups", "test_split"})
     )
     description = record.description and record.description.model_copy(update={"sources": {}, "where": ()})
-    return record.model_copy(
-        update={"settings": {}, "steered": (), "layout": layout, "description": description, "data": None}
-    )
+    cleared: dict[str, object] = {"settings": {}, "steered": (), "data": None, "guidance": None}
+    return record.model_copy(update=cleared | {"layout": layout, "description": description})
 
 
 def _list_files(directory: Path) -> tuple[str, ...]:

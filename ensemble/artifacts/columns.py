@@ -1,19 +1,19 @@
 """columns.parquet and test_columns.parquet: the sheet's other columns. Bundles contain neither."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import pyarrow as pa
 
 from ensemble.artifacts.paths import COLUMNS_FILE, TEST_COLUMNS_FILE
+from tasks.data.covariates import Columns, gather_columns
 from tasks.discovery.layout import Description
 from tasks.io.parquet import read_parquet, write_parquet
 
 if TYPE_CHECKING:  # Selection does not wait for the image libraries.
     from tasks.data.dataset import Dataset
 
-type Columns = Mapping[str, Sequence[str]]  # Header → each sample's cell, as text. "" is an empty cell.
 type SplitName = Literal["train", "test"]
 
 _FILES = {"train": COLUMNS_FILE, "test": TEST_COLUMNS_FILE}
@@ -23,14 +23,12 @@ _ID_HEADER = ""  # No stored column of the sheet has this header.
 def extract_columns(dataset: Dataset, description: Description | None) -> Columns:
     """Return the sheet's columns, except those that hold each sample's id, label, fold or split."""
     samples = dataset.samples
-    headers = dict.fromkeys(header for sample in samples for header in sample.cells or ())
     roles = [[getattr(sample, role) or "" for sample in samples] for role in ("id", "label", "fold", "split")]
     label_column = (description and description.label_column) or ""
     omitted = {_ID_HEADER, label_column, *label_column.split(",")}
-    columns = {header: [(sample.cells or {}).get(header, "") for sample in samples] for header in headers}
     return {
         header: cells
-        for header, cells in columns.items()
+        for header, cells in gather_columns(samples).items()
         if header not in omitted and not (any(cells) and cells in roles)
     }
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ensemble.arrays import Floats, Ints, Mask
-from ensemble.artifacts.columns import Columns
 from ensemble.artifacts.schema import Timing
+from tasks.data.covariates import Columns
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import get_natural_sort_key
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from ensemble.arrays import Floats, Ints
-from ensemble.artifacts.columns import Columns, read_columns
+from ensemble.artifacts.columns import read_columns
 from ensemble.artifacts.holdout_samples import GROUP_REASON, HoldoutSample, read_test_samples
 from ensemble.artifacts.paths import SAMPLES_FILE
 from ensemble.pool.pool import Pool
+from tasks.data.covariates import Columns
 from tasks.io.parquet import read_parquet
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list
@@ -28,7 +29,9 @@ def capture_units(unit: str, ids: Sequence[str], columns: Columns) -> list[str]:
     ]
     names, _, problems = capture_values(samples, "--unit", unit)
     if problems:
-        raise InputError(problems[0])
+        raise InputError(
+            problems[0] + (f" The usable columns are {format_list(columns, 30)}." if columns else "")
+        )
     return list(map(str, names))
 
 

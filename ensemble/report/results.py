@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ensemble.arrays import Floats, Ints
-from ensemble.artifacts.columns import Columns, SplitName, read_columns
+from ensemble.artifacts.columns import SplitName, read_columns
 from ensemble.artifacts.paths import RESULTS_FILE, SAMPLES_FILE
 from ensemble.artifacts.schema import Ensemble
 from ensemble.inference.predictions import format_table
@@ -16,6 +16,7 @@ from ensemble.pool.pool import Pool
 from ensemble.pool.units import get_common_value, list_unit_rows, merge_units, read_test_units
 from ensemble.report.curves import predict_out_of_fold
 from ensemble.scoring.thresholds import get_threshold, predict_classes
+from tasks.data.covariates import Columns
 from tasks.data.folds import encode_values
 from tasks.io.atomic import create_output_list, write_atomic
 from tasks.io.parquet import read_parquet

@@ -37,7 +37,7 @@ def list_reproduced_candidates(
     if not any(candidate.recipe.covariates for candidate in candidates):
         return list(candidates)
     # On the same cells, this is the stored encoding. Edited cells rename the candidate.
-    covariates = fit_covariates(settings.covariates, gather_columns(dataset.samples))
+    covariates = fit_covariates(settings.covariates, gather_columns(dataset.samples), dataset.groups)
     return [
         candidate.model_copy(
             update={"recipe": candidate.recipe.model_copy(update={"covariates": covariates})}

@@ -3,19 +3,22 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from tasks.discovery.sample import Sample
 from tasks.runtime.errors import InputError
 from tasks.runtime.text import format_list, normalize_unicode
 
-type Columns = Mapping[str, Sequence[str]]  # Header → each sample's cell.
+if TYPE_CHECKING:  # Selection does not wait for the image libraries.
+    from tasks.discovery.sample import Sample
 
-_EMPTY_CELLS = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
+type Columns = Mapping[str, Sequence[str]]  # Header → each sample's cell. "" is an empty cell.
+
+_EMPTY_CELLS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}  # "-" is the opposite of "+".
 _MAX_LEVEL_COUNT = 64
 _MAX_STANDARD_SCORE = 5
 
@@ -67,12 +70,17 @@ def select_columns(names: Iterable[str], columns: Columns) -> list[list[str]]:
     return [list(map(normalize_cell, cells_by_name[key])) for key in keys.values()]
 
 
-def fit_covariates(names: Sequence[str], columns: Columns) -> tuple[Covariate, ...]:
+def fit_covariates(
+    names: Sequence[str], columns: Columns, groups: Sequence[str] | None = None
+) -> tuple[Covariate, ...]:
     """Return the encoding of the named training columns. It depends on no label."""
-    return tuple(map(_fit_covariate, names, select_columns(names, columns), strict=True))
+    return tuple(
+        _fit_covariate(name, cells, groups or range(len(cells)))
+        for name, cells in zip(names, select_columns(names, columns), strict=True)
+    )
 
 
-def _fit_covariate(name: str, cells: list[str]) -> Covariate:
+def _fit_covariate(name: str, cells: list[str], groups: Sequence[Hashable]) -> Covariate:
     digest = hashlib.sha256(ascii(cells).encode()).hexdigest()[:8]
     counts = Counter(filter(None, cells))
     if len(set(cells)) < 2:
@@ -81,7 +89,15 @@ def _fit_covariate(name: str, cells: list[str]) -> Covariate:
     if len(counts) > 1 and 2 * len(texts) < len(counts):
         numbers = np.array(_parse_numbers(name, list(counts.elements())))
         return Covariate(name=name, digest=digest, mean=numbers.mean(), scale=numbers.std() or 1)
-    levels = sorted(value for value, _ in counts.most_common(_MAX_LEVEL_COUNT))
+    # A bundle stores the levels. A value of one group may be a patient's name, and no fold can validate it.
+    group_counts = Counter(cell for cell, _ in set(zip(cells, groups, strict=True)))
+    shared_counts = Counter({value: count for value, count in counts.items() if group_counts[value] > 1})
+    if 2 * shared_counts.total() < counts.total():
+        raise InputError(
+            f"The covariate {name} is an identifier: most of its values occur in one sample or group only. "
+            "Remove it from --covariates."
+        )
+    levels = sorted(value for value, _ in shared_counts.most_common(_MAX_LEVEL_COUNT))
     return Covariate(name=name, digest=digest, levels=tuple(levels))
 
 

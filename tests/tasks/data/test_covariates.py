@@ -9,10 +9,10 @@ COLUMNS = {"Age": ["10", "30,0", "NA", ""], "region": ["Face", "arm", "face ", "
 
 def test_numbers_are_standardized_and_missing_or_unknown_values_are_zero():
     covariates = fit_covariates(["age", "region"], COLUMNS)
-    expected = [[-1, 0, 1], [1, 1, 0], [0, 0, 1], [0, 0, 0]]
+    expected = [[-1, 1], [1, 0], [0, 1], [0, 0]]  # "arm" occurs once, so it is no level.
     np.testing.assert_array_equal(encode_covariates(covariates, COLUMNS), expected)
     new_columns = {"REGION": ["leg"], "age": ["25"]}
-    np.testing.assert_array_equal(encode_covariates(covariates, new_columns), [[0.5, 0, 0]])
+    np.testing.assert_array_equal(encode_covariates(covariates, new_columns), [[0.5, 0]])
     [note] = check_columns(covariates, new_columns)
     assert "region has no category leg" in note
 
@@ -29,3 +29,15 @@ def test_numbers_are_standardized_and_missing_or_unknown_values_are_zero():
 def test_an_unusable_column_is_named(name, columns, message):
     with pytest.raises(InputError, match=message):
         fit_covariates([name], columns)
+
+
+def test_a_minus_sign_is_a_category():
+    assert fit_covariates(["er"], {"er": ["+", "-", "+", "-", ""]})[0].levels == ("+", "-")
+
+
+def test_no_value_of_a_single_group_is_stored():
+    groups = list("aabbcc")
+    columns = {"name": ["Ann", "Ann", "Bo", "Bo", "Cy", "Cy"], "town": ["Ulm"] * 4 + ["Gap"] * 2}
+    assert fit_covariates(["town"], columns, groups)[0].levels == ("ulm",)
+    with pytest.raises(InputError, match="name is an identifier"):
+        fit_covariates(["name"], columns, groups)
