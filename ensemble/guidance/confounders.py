@@ -8,10 +8,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ensemble.arrays import Floats, Ints
-from ensemble.artifacts.columns import Columns
 from ensemble.artifacts.guidance import Confounder
 from ensemble.guidance.probe import Probe, list_fold_splits, predict_ridge
-from tasks.data.covariates import normalize_cell, parse_number
+from tasks.data.covariates import Columns, normalize_cell, parse_number
 
 MAX_SAMPLE_COUNT = 3000
 _MAX_VALUE_COUNT = 200
@@ -38,6 +37,8 @@ def is_categorical(cells: Sequence[str]) -> bool:
 
 def predicts_label(values: Ints, labels: Ints, folds: Ints, groups: Ints) -> bool:
     """Return whether the class frequencies of each value carry over to the other folds."""
+    if not np.ptp(values):  # The predictions would be rounding errors, which can correlate.
+        return False
     targets = _encode_one_hot(labels)
     predictions = np.zeros_like(targets)
     for is_training, is_evaluation in list_fold_splits(folds):
@@ -63,7 +64,7 @@ def find_confounders(probe: Probe, columns: Columns, sign: int = 1) -> list[Conf
     splits = list_fold_splits(probe.folds)
     confounders = []
     for header, cells in columns.items():
-        values = np.unique(list(map(normalize_cell, cells[rows])), return_inverse=True)[1]
+        values = encode_cells(cells[rows])
         if not (is_categorical(cells) and predicts_label(values, probe.labels, probe.folds, probe.groups)):
             continue
         # Features reveal any correlate of the label, so both sides have their class means removed.
@@ -75,7 +76,7 @@ def find_confounders(probe: Probe, columns: Columns, sign: int = 1) -> list[Conf
             confounders.append(
                 Confounder(column=header, unseen_score=unseen_score, control_score=control_score)
             )
-        elif _follows_label(values, probe.labels):
+        elif is_determined(values, by=probe.labels):
             confounders.append(Confounder(column=header))
     return sorted(confounders, key=lambda confounder: -sign * confounder.drop)
 
@@ -90,11 +91,15 @@ def _shuffle_within_classes(probe: Probe, values: Ints) -> Ints:
     return shuffled[groups]
 
 
-def _follows_label(values: Ints, labels: Ints) -> bool:
-    main_counts = [np.bincount(values[labels == label]).max() for label in np.unique(labels)]
-    return bool(
-        len(labels) - sum(main_counts) < min(_MIN_EXCEPTION_COUNT, _MIN_EXCEPTION_FRACTION * len(labels))
-    )
+def encode_cells(cells: Sequence[str]) -> Ints:
+    """Return the index of each normalized cell among the distinct ones."""
+    return np.unique(list(map(normalize_cell, cells)), return_inverse=True)[1]
+
+
+def is_determined(values: Ints, by: Ints) -> bool:
+    """Return whether `values` is a function of `by`, with few exceptions."""
+    main_counts = [np.bincount(values[by == code]).max() for code in np.unique(by)]
+    return bool(len(by) - sum(main_counts) < min(_MIN_EXCEPTION_COUNT, _MIN_EXCEPTION_FRACTION * len(by)))
 
 
 def _score_unseen_values(probe: Probe, values: Ints) -> float | None:

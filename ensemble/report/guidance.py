@@ -9,7 +9,7 @@ from ensemble.report.findings import Finding
 from ensemble.report.member_methods import read_selected_candidates
 from ensemble.report.next_steps import build_budget_finding, build_learning_curve_finding
 from ensemble.report.results import read_results
-from ensemble.report.subgroups import build_subgroup_finding, list_empty_cell_warnings
+from ensemble.report.subgroups import build_subgroup_finding, list_covariate_warnings
 
 _REPRODUCTION_WARNING = (
     "The candidates were selected in another run. On that run's samples this estimate is optimistically "
@@ -24,7 +24,7 @@ def list_findings(directory: Path, pool: Pool, ensemble: Ensemble) -> list[Findi
     covariates = {
         covariate.name: None for candidate in candidates for covariate in candidate.recipe.covariates
     }
-    warnings = list_empty_cell_warnings(pool, tuple(covariates))
+    warnings = list_covariate_warnings(pool, tuple(covariates))
     if record.settings.get("reproduce"):
         warnings.append(_REPRODUCTION_WARNING)
     findings = [Finding(warnings=warnings)]

@@ -30,10 +30,10 @@ def build_learning_curve_finding(guidance: Guidance | None, ensemble: Ensemble) 
     metric = METRICS[guidance.metric].title
     counts, scores = np.transpose(guidance.learning_curve)
     verdict = _describe_gain(ensemble, scores[-2], scores[-1]) or _NO_GAIN
+    evidence = f"a linear probe scores {scores[-2]:.3f} with half of them, and {scores[-1]:.3f} with all"
     return Finding(
         advice=[
-            f"More labels {verdict}: a linear probe scores {scores[-2]:.3f} with half of "
-            f"them, and {scores[-1]:.3f} with all."
+            f"More labels {verdict}: {'the estimate is perfect' if _is_perfect(ensemble) else evidence}."
         ],
         section="learning-curve",
         title="Learning curve",
@@ -64,12 +64,15 @@ def build_budget_finding(directory: Path, pool: Pool, ensemble: Ensemble, record
 
 def _describe_gain(ensemble: Ensemble, before: float, after: float) -> str | None:
     """Return a verb phrase if the gain is material. It is weaker for a gain within the noise."""
-    metric = METRICS[ensemble.metric]
-    is_perfect = metric.sign * ensemble.estimate.score >= metric.signed_optimum
-    if is_perfect or not is_material_gain(ensemble.metric, before, after):
+    if _is_perfect(ensemble) or not is_material_gain(ensemble.metric, before, after):
         return None
     standard_error = (ensemble.estimate.high - ensemble.estimate.low) / 4
     return "would probably help" if abs(after - before) > standard_error else "may help"
+
+
+def _is_perfect(ensemble: Ensemble) -> bool:
+    metric = METRICS[ensemble.metric]
+    return metric.sign * ensemble.estimate.score >= metric.signed_optimum
 
 
 def is_material_gain(name: MetricName, before: float, after: float) -> bool:

@@ -1,4 +1,4 @@
-"""The findings on the sheet's columns: scores by subgroup, confounders, and covariates' empty cells."""
+"""The findings on the sheet's columns: scores by subgroup, confounders, and covariates that leak."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from ensemble.artifacts.columns import SplitName
 from ensemble.artifacts.guidance import Confounder, Guidance
 from ensemble.artifacts.schema import Ensemble
 from ensemble.config import MetricName
-from ensemble.guidance.confounders import is_categorical, predicts_label
+from ensemble.guidance.confounders import encode_cells, is_categorical, is_determined, predicts_label
 from ensemble.pool.pool import Pool
 from ensemble.report.findings import Finding
 from ensemble.report.next_steps import is_material_gain
@@ -42,7 +42,8 @@ def build_subgroup_finding(
     confounders = {}
     if guidance:
         confounders = {
-            item.column: _describe_confounder(item, guidance.metric) for item in guidance.confounders
+            item.column: _describe_confounder(item, guidance.metric, results["train"])
+            for item in guidance.confounders
         }
     warnings = list(confounders.values())[:1]
     if other_columns := list(confounders)[1:]:
@@ -55,7 +56,7 @@ def build_subgroup_finding(
     )
 
 
-def _describe_confounder(confounder: Confounder, metric: MetricName) -> str:
+def _describe_confounder(confounder: Confounder, metric: MetricName, train: Results) -> str:
     column = confounder.column
     unseen_score = confounder.unseen_score
     control_score = confounder.control_score
@@ -69,7 +70,9 @@ def _describe_confounder(confounder: Confounder, metric: MetricName) -> str:
         f"probe's {METRICS[metric].title} is {unseen_score:.3f}, against {control_score:.3f} with the column "
         "shuffled within each class."
     )
-    if is_material_gain(metric, unseen_score, control_score):
+    # As --groups, a column that varies inside a group would spread that group over several folds.
+    pairs = set(zip(train.groups, map(normalize_cell, train.columns.get(column, ())), strict=False))
+    if is_material_gain(metric, unseen_score, control_score) and len(pairs) == len(set(train.groups)):
         text += " If new samples will have other values, name it in --groups for a new run."
     return text
 
@@ -106,19 +109,34 @@ def _score_rows(results: Results, rows: Ints, ensemble: Ensemble) -> SubgroupSco
     return SubgroupScore(len(rows), score, accuracy, min(low, accuracy), max(high, accuracy))
 
 
-def list_empty_cell_warnings(pool: Pool, covariates: tuple[str, ...]) -> list[str]:
-    """Return a warning if a covariate's empty cells predict the label."""
+def list_covariate_warnings(pool: Pool, covariates: tuple[str, ...]) -> list[str]:
+    """Return warnings on the covariates that restate the label, and those whose empty cells predict it."""
     if pool.folds is None:
         return []
-    groups = np.arange(len(pool.labels)) if pool.groups is None else pool.groups
-    leaks = []
+    labels = pool.labels
+    groups = np.arange(len(labels)) if pool.groups is None else pool.groups
+    label_copies = []
+    empty_cell_leaks = []
     for name, cells in zip(covariates, select_columns(covariates, pool.columns), strict=True):
-        is_empty = np.equal(cells, "")
-        if predicts_label(is_empty.astype(int), pool.labels, pool.folds, groups):
-            leaks.append(f"{name} ({format_count(cells.count(''), 'cell')})")
-    if not leaks:
-        return []
-    return [
-        f"Empty cells predict the label in {format_list(leaks)}, so the score may reflect which samples were "
-        "documented. Remove such columns from --covariates, unless new samples will be documented alike."
-    ]
+        values = encode_cells(cells)
+        if (
+            is_categorical(cells)
+            and (is_determined(values, by=labels) or is_determined(labels, by=values))
+            and predicts_label(values, labels, pool.folds, groups)
+        ):
+            label_copies.append(name)
+        elif predicts_label(np.equal(cells, "").astype(int), labels, pool.folds, groups):
+            empty_cell_leaks.append(f"{name} ({format_count(cells.count(''), 'cell')})")
+    warnings = []
+    if label_copies:
+        warnings.append(
+            f"The label almost exactly follows {format_list(label_copies)}, which inflates every score. "
+            "Remove such columns from --covariates, unless they are known before the label is."
+        )
+    if empty_cell_leaks:
+        warnings.append(
+            f"Empty cells predict the label in {format_list(empty_cell_leaks)}, so the score may reflect "
+            "which samples were documented. Remove such columns from --covariates, unless new samples will "
+            "be documented alike."
+        )
+    return warnings
