@@ -34,7 +34,13 @@ def update_run(workspace: Workspace) -> None:
     logger.info(f"Updating {store.location}. {changes}.")
     outdated.require_disk_space(sum(file.stat().st_size for file in store.path.glob("weights/*")))
 
-    renewed = {candidate: renew_candidate(candidate) for candidate in outdated.trials.values()}
+    # Covariate members are fitted again after the search. The sheet may have lost their earlier columns.
+    image_candidates = [
+        candidate for candidate in outdated.trials.values() if not candidate.recipe.covariates
+    ]
+    renewed = {
+        candidate: renew_candidate(candidate) for candidate in image_candidates or outdated.trials.values()
+    }
     renamed_members = {
         name: new.members[head] for old, new in renewed.items() for head, name in old.members.items()
     }

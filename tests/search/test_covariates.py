@@ -78,6 +78,7 @@ def test_a_bundle_reads_the_columns_or_names_the_missing_one(first_run, data, tm
     export_bundle(run, tmp_path / "bundle")
     classifier = ensemble.load(tmp_path / "bundle")
     assert classifier.ensemble.test.accuracy > 0.95
+    assert "site" not in (tmp_path / "bundle/run.json").read_text()
     expected = pd.read_csv(run / "test.csv", index_col="sample")
     predictions = classifier.classify(data / "test.csv")
     np.testing.assert_allclose(predictions.probabilities[:, 1], expected.p_b[predictions.ids], atol=1e-4)
@@ -107,8 +108,11 @@ def test_members_follow_an_update_and_go_with_the_option(first_run, search, data
     pool = read_pool(run)
     [alone] = [name for name in pool.members if name.endswith("kernel_covariates")]
     assert (pool.predict_classes([alone]) == pool.labels).mean() < 0.65
-    assert search(run, sheet="edited.csv").returncode == 0
+    table[1:].drop(columns="age").to_csv(data / "edited.csv", index=False)
+    result = search(run, sheet="edited.csv")
+    assert result.returncode == 0, result.stderr
     assert [name.rpartition("-")[2] for name in read_pool(run).members] == ["kernel_rbf"]
+    assert len({path.name.split("-s0")[0] for path in run.glob("weights/*-s0-*")}) == 1
     assert len(ensemble.load(run).predict(data / "no_age.csv")) == 30
 
 
