@@ -40,6 +40,8 @@ def main(
         lines.append(f"Left out, since the labels differ: {format_count(comparison.relabelled_count, noun)}.")
     if not comparison.has_same_groups:
         lines.append("The runs have different groups. Smaller ones can leak, and so score higher.")
+    if not comparison.has_same_threshold_target:
+        lines.append("The runs differ in --sensitivity or --specificity, which alone changes the scores.")
     result_logger.info("\n".join(lines))
 
 

@@ -84,6 +84,9 @@ def print_scores(
             for line in list_class_scores(classifier.ensemble, score, f"on {subset_description}"):
                 result_logger.info(line)
 
+    if any(samples.labels) and (unlabelled_count := predictions.labels.count(None)):
+        count_text = format_count(unlabelled_count, noun)
+        result_logger.info(f"Not scored, since the label is missing or mixed: {count_text}")
     is_labelled = np.array([label in predictions.classes for label in predictions.labels])
     if not is_labelled.any():
         return

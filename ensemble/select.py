@@ -17,7 +17,7 @@ from ensemble.artifacts.paths import (
     TEST_SAMPLES_FILE,
 )
 from ensemble.artifacts.schema import Ensemble, Student, carry_over_test_score, read_ensemble, write_ensemble
-from ensemble.artifacts.student_versions import replace_ensemble
+from ensemble.artifacts.student_versions import replace_ensemble, warn_of_dropped_options
 from ensemble.config import Method, MetricName, Selection
 from tasks.io.atomic import check_output
 from tasks.runtime import cli_options
@@ -93,6 +93,8 @@ def main(
 
     pool = replace(read_pool(source), timing=record.timing if record else None)
     ensemble = build_ensemble(pool, selection, record.steered if record else ())
+    if replaces_run_ensemble:
+        warn_of_dropped_options(source, selection)
     previous = read_ensemble(default_path) if is_run and default_path.exists() else None
     if previous and replaces_run_ensemble and _needs_rescoring(source, previous, ensemble):
         # Imported here so that only this case waits for PyTorch.

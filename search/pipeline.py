@@ -10,6 +10,7 @@ from ensemble.artifacts.paths import (
     STUDENT_DIRECTORY,
     WEIGHTS_DIRECTORY,
 )
+from ensemble.artifacts.student_versions import warn_of_dropped_options
 from search.clock import Clock
 from search.config.settings import Settings
 from search.covariates import check_covariates, renew_covariate_members
@@ -140,6 +141,7 @@ def _complete_run(inputs: _Inputs, store: Store, clock: Clock, executor: Executo
         run_directory, settings, backbone_store, executors, inputs.test if is_small_test else None
     )
     plan = create_plan(workspace)  # It checks the settings, so it precedes any change to the run.
+    warn_of_dropped_options(store.path, settings.selection)
     if run_directory.is_outdated:
         with clock.pause():
             update_run(workspace)

@@ -10,6 +10,7 @@ from ensemble.artifacts.paths import (
     TEST_PREDICTIONS_FILE,
 )
 from ensemble.artifacts.schema import Ensemble, Student, read_ensemble, write_ensemble
+from ensemble.config import Selection
 from tasks.io.atomic import is_output
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
@@ -30,6 +31,24 @@ def replace_ensemble(run_directory: Path, ensemble: Ensemble) -> None:
     for directory in sorted(run_directory.glob(f"{ARCHIVED_STUDENT_PREFIX}*")):
         if not student_directory.exists() and read_matching_student(ensemble, directory):
             directory.rename(student_directory)
+
+
+def warn_of_dropped_options(run_directory: Path, selection: Selection) -> None:
+    """Log the options that change predictions, if the run's ensemble has them and `selection` does not."""
+    try:
+        previous = read_ensemble(run_directory / ENSEMBLE_FILE)
+    except InputError, OSError:
+        return
+    dropped_options = []
+    if previous.unit and not selection.unit:
+        dropped_options.append(f"--unit '{previous.unit}'")
+    if previous.threshold is not None and not (selection.sensitivity or selection.specificity):
+        dropped_options.append(f"the threshold for {previous.positive}")
+    if dropped_options:
+        logger.info(
+            f"Note: This command drops {' and '.join(dropped_options)} from the run's ensemble. "
+            "To keep an option, repeat it."
+        )
 
 
 def remove_test_predictions(run_directory: Path) -> None:

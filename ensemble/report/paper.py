@@ -155,7 +155,7 @@ def _format_fold_tables(
         if positive
         else "## Each class against the rest, averaged"
     )
-    yield f"In percent, as means over {len(folds)} folds."
+    yield f"In percent, as means over {len(folds)} folds. No threshold or unit applies."
     yield _format_table(["member", *header], means, digits=2)
     yield from details
 

@@ -11,7 +11,7 @@ from ensemble.arrays import Floats
 from ensemble.artifacts.paths import ENSEMBLE_FILE, FINGERPRINT_FILE, SAMPLES_FILE
 from ensemble.artifacts.run_record import read_run_record
 from ensemble.artifacts.schema import Ensemble, Estimate
-from ensemble.config import Selection
+from ensemble.config import Selection, order_classes
 from ensemble.pool.pool import Pool
 from ensemble.pool.readers import read_pool
 from ensemble.pool.units import merge_units
@@ -32,6 +32,7 @@ class Comparison(NamedTuple):
     unit_count: int
     relabelled_count: int  # Shared samples that are left out, because their labels differ.
     has_same_groups: bool
+    has_same_threshold_target: bool
     row_noun: str
 
 
@@ -44,17 +45,27 @@ class _Run(NamedTuple):
 def compare_runs(first_directory: Path, second_directory: Path) -> Comparison:
     """Return the comparison on the images that both runs have, under any names, with the same label."""
     first, second = runs = _read_run(first_directory), _read_run(second_directory)
-    properties: dict[str, Sequence[object]] = {
-        "classes": [run.pool.classes for run in runs],
-        "metrics": [run.selection.metric for run in runs],
-        "unscored classes": [sorted(run.selection.unscored) for run in runs],
-        "class orders": [run.selection.order for run in runs],
-        "units": [run.selection.unit for run in runs],
+    # Each property has the option of `select` that changes it, if there is one.
+    properties: dict[tuple[str, str], Sequence[object]] = {
+        ("classes", ""): [run.pool.classes for run in runs],
+        ("metrics", "--metric"): [run.selection.metric for run in runs],
+        ("unscored classes", ""): [sorted(run.selection.unscored) for run in runs],
+        ("class orders", "--order"): [
+            run.selection.metric == "kappa" and tuple(order_classes(run.pool.classes, run.selection.order))
+            for run in runs
+        ],
+        ("units", "--unit"): [run.selection.unit or "none" for run in runs],
     }
-    for name, values in properties.items():
+    for (name, option), values in properties.items():
         if values[0] != values[1]:
-            remedy = " Run `ensemble-search select --metric` on one of them." if name == "metrics" else ""
+            remedy = f" Run `ensemble-search select {option}` on one of them." if option else ""
             raise InputError(f"The runs have different {name}: {values[0]} and {values[1]}.{remedy}")
+    targets = {
+        (selection.positive, selection.sensitivity, selection.specificity)
+        if selection.sensitivity or selection.specificity
+        else None
+        for _, selection, _ in runs
+    }
     shared_digests = sorted(first.rows_by_digest.keys() & second.rows_by_digest.keys())
     rows = np.array([[run.rows_by_digest[digest] for digest in shared_digests] for run in runs], np.intp)
     if first.selection.unit:
@@ -84,6 +95,7 @@ def compare_runs(first_directory: Path, second_directory: Path) -> Comparison:
         unit_count=int(units.max()) + 1,
         relabelled_count=shared_count - len(labels),
         has_same_groups=all(len(set(partition)) == units.max() + 1 for partition in partitions),
+        has_same_threshold_target=len(targets) == 1 or metric.uses_probabilities,
         row_noun="unit" if first.selection.unit else "sample",
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ensemble.artifacts.columns import write_columns
 from ensemble.artifacts.paths import (
+    COLUMNS_FILE,
     ENSEMBLE_FILE,
     LOGITS_DIRECTORY,
     PAPER_FILE,
@@ -113,9 +114,9 @@ def _print_prediction_rate(run_directory: RunDirectory, ensemble: Ensemble, cost
 
 
 def _has_current_results(directory: Path) -> bool:
-    """Return whether a command has reached its report since the trials last changed."""
+    """Return whether a command has reached its report since the trials or the sheet's cells last changed."""
     path = directory / THUMBNAILS_FILE
-    sources = directory / LOGITS_DIRECTORY, *list_trial_files(directory)
+    sources = directory / LOGITS_DIRECTORY, *directory.glob(COLUMNS_FILE), *list_trial_files(directory)
     return path.exists() and all(source.stat().st_mtime_ns < path.stat().st_mtime_ns for source in sources)
 
 

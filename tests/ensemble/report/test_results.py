@@ -188,3 +188,24 @@ def test_bad_options_stop_before_training(command, root, options, message):
     result = run_search(command, root, *options)
     assert (result.returncode, (root / "run").exists()) == (2, False)
     assert message in result.stderr
+
+
+def test_predict_counts_the_units_with_mixed_labels(command, root):
+    arguments = root / "data/test.csv", "--out", root / "new.csv", "--unit", "p_site"
+    assert "missing or mixed: 1 unit" in command("ensemble.predict", root / "run", *arguments).stdout
+
+
+def test_editing_the_unit_column_selects_again(command, root):
+    path = root / "data/train.csv"
+    table = pd.read_csv(path)
+    table.assign(section=table.patient).to_csv(path, index=False)
+    assert run_search(command, root, *TARGET).returncode == 0
+    confusion = read_ensemble(root / "run/ensemble.json").validation.confusion
+    assert sum(count for *_, count in confusion) == table.patient.nunique()
+
+
+def test_a_dropped_threshold_is_reported_by_run_and_by_compare(command, finished, root):
+    assert "drops the threshold for ill" in run_search(command, root).stderr
+    assert "differ in --sensitivity" in command("ensemble.compare", finished[0] / "run", root / "run").stdout
+    assert "drops --unit 'section'" in command("ensemble.select", root / "run", "--unit", "none").stderr
+    assert "select --unit" in command("ensemble.compare", finished[0] / "run", root / "run").stderr
