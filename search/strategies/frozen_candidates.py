@@ -52,15 +52,12 @@ def list_frozen_candidates(
 
 
 def add_adapters(candidate: Candidate, step_count: int, space: Space, train_sample_count: int) -> Candidate:
-    """Return a candidate that trains adapters for about `step_count` steps, and fits heads on its features.
-
-    Kernel heads on the tuned features are far more accurate than the layer that is trained with them.
-    """
+    """Return a candidate that trains adapters for about `step_count` steps, and fits heads on its features."""
     epochs = math.ceil(step_count * _ADAPTER_BATCH_SIZE / train_sample_count)
     recipe = Recipe(
         **candidate.recipe.model_dump(include={"size", "fit", "resolution", "pooling", "balance"}),
         adapter_rank=16,
-        heads=("kernel_rbf", "kernel_outlier"),
+        heads=("kernel_rbf", "kernel_outlier", "linear"),
         epochs=min(max(epochs, space.epochs[0]), space.epochs[1]),
         batch=_ADAPTER_BATCH_SIZE,
         head_rate=3e-4,
