@@ -79,7 +79,7 @@ def resolve_search_space(settings: Settings, dataset: Dataset) -> Space:
     can_mirror = _measure_orientation_bias(images, images[..., ::-1]) < MAX_ORIENTATION_BIAS
     defaults: dict[str, Any] = {
         "colorizations": COLORIZATIONS[dataset.encoding.kind],
-        "backbones": BACKBONES + LARGE_BACKBONES * has_large_budget(settings),
+        "backbones": BACKBONES + LARGE_BACKBONES if has_large_budget(settings) else BACKBONES,
         "turns": (4, 1) if can_rotate else (1,),
         "mirror": (False, True) if can_mirror else (False,),
         "wobble": (0.0, 45.0) if can_rotate else (0.0, 10.0),

@@ -52,7 +52,7 @@ def list_frozen_candidates(
 
 
 def add_adapters(candidate: Candidate, step_count: int, space: Space, train_sample_count: int) -> Candidate:
-    """Return a candidate that trains adapters for about `step_count` steps, and fits heads on its features."""
+    """Return a candidate that trains adapters for about `step_count` steps, and then fits its heads."""
     epochs = math.ceil(step_count * _ADAPTER_BATCH_SIZE / train_sample_count)
     recipe = Recipe(
         **candidate.recipe.model_dump(include={"size", "fit", "resolution", "pooling", "balance"}),
