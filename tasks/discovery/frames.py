@@ -40,7 +40,8 @@ def list_frame_files(frames: Sequence[Sample], channels: Sequence[str] = ()) -> 
     keys = [strip_identifier(frame.id) for frame in frames]
     keys = list(channels) if keys == [frame.id for frame in frames] else keys
     if len(set(keys)) == len(frames):
-        frames = [frames[keys.index(key)] for key in sorted(keys, key=get_natural_sort_key)]
+        frames_by_key = dict(zip(keys, frames, strict=True))
+        frames = [frames_by_key[key] for key in sorted(keys, key=get_natural_sort_key)]
     return tuple(path for frame in frames for path in frame.files)
 
 
