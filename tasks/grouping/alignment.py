@@ -86,9 +86,22 @@ def compare_textures(first: Floats, second: Floats, transforms: Floats) -> Float
     return np.asarray(_compute_residuals(values[0], values[1], transforms, points).max(axis=0))
 
 
+def measure_local_mismatch(first: Floats, second: Floats, transforms: Floats) -> Floats:
+    """Return the largest local residual of aligned images. It is damped where their detail is faint."""
+    images = np.stack([first, warp_images(second, transforms)])
+    is_shared = _get_shared_mask(transforms, get_points(first.shape[1]), _ALIGNED_RADIUS)
+    bands = (_blur(images, 0.8) - _blur(images, 1.8)) * is_shared.reshape(first.shape)
+    norms = np.sqrt(_blur(bands**2, 2).prod(axis=0))
+    damping = 3 * norms.mean((1, 2), keepdims=True) + 1e-6
+    return np.asarray(((norms - _blur(bands.prod(axis=0), 2)) / (norms + damping)).max((1, 2)))
+
+
+def _get_shared_mask(transforms: Floats, points: Complexes, radius: float) -> NDArray[np.bool]:
+    return np.maximum(np.linalg.norm(transforms @ _get_coordinates(points), axis=1), abs(points)) < radius
+
+
 def _compute_residuals(first: Floats, second: Floats, transforms: Floats, points: Complexes) -> Floats:
-    radii = np.linalg.norm(transforms @ _get_coordinates(points), axis=1)
-    is_shared = np.maximum(radii, abs(points)) < _DISC_RADIUS
+    is_shared = _get_shared_mask(transforms, points, _DISC_RADIUS)
     first = first * is_shared
     norms = np.sqrt(np.vecdot(first, first) * np.vecdot(second * is_shared, second))
     return np.asarray(1 - np.vecdot(first, second) / (norms + _PRIOR_ENERGY * len(points)))

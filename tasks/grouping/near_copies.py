@@ -13,7 +13,14 @@ from scipy.sparse.csgraph import connected_components
 from tasks.data.dataset import Dataset
 from tasks.data.folds import Indices, encode_values
 from tasks.data.resize import resize_frames
-from tasks.grouping.alignment import Floats, align_images, compare_textures, extract_detail, warp_images
+from tasks.grouping.alignment import (
+    Floats,
+    align_images,
+    compare_textures,
+    extract_detail,
+    measure_local_mismatch,
+    warp_images,
+)
 from tasks.grouping.proposals import guess_transforms, project_rings, propose_neighbors
 
 type Descriptors = NDArray[np.void]
@@ -26,6 +33,8 @@ _MAX_COARSE_RESIDUAL = 0.4
 _MAX_RESIDUAL_RATIO = 0.45  # To the residual of the mirror image.
 _STRETCH_PENALTY = 1.5  # Added to that ratio, since stretching makes unrelated outlines agree.
 _MAX_DISTORTION = 0.25  # Of the logarithm of the scale, and of the shift in half sides.
+_MAX_LOCAL_MISMATCH = 0.16
+_MIN_UNIFORM_COUNT = 4  # Fewer samples of a rare class are more likely copies than a uniform class.
 
 
 def compute_descriptors(dataset: Dataset) -> Descriptors:
@@ -42,7 +51,8 @@ def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices
     """Return a set index for each sample. Near copies share one, also through other copies.
 
     Only the copies of the rows `queries` are searched, if it is given. A pair can then be proposed from one
-    side alone, so more of a query's neighbors may fail before its search ends.
+    side alone, so more of a query's neighbors may fail before its search ends. Its images must also agree in
+    every region: different objects on one background may share a fold, but each deserves a score.
     """
     sets = np.arange(len(descriptors))
     is_query = np.isin(sets, sets if queries is None else queries) & descriptors["pixels"].any(axis=(1, 2))
@@ -54,6 +64,7 @@ def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices
     is_untested = np.ones(neighbors.shape, bool)
     max_retry_count = min(2 if queries is None else 8, 1 + _EXTRA_PAIR_COUNT // len(query_views))
     retry_counts = np.full(len(query_views), max_retry_count)
+    max_mismatch = np.inf if queries is None else _MAX_LOCAL_MISMATCH
     links = np.empty((0, 2), int)
     while True:
         is_untested &= sets[views.owners[neighbors]] != sets[views.owners[query_views], None]
@@ -64,7 +75,9 @@ def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices
         is_untested[rows, columns] = False
         pairs = np.c_[query_views[rows], neighbors[rows, columns]]
         pairs, inverse = np.unique(np.sort(pairs), axis=0, return_inverse=True)
-        is_copy = np.concatenate([views.verify_pairs(chunk) for chunk in _split_chunks(pairs, 24)])
+        is_copy = np.concatenate(
+            [views.verify_pairs(chunk, max_mismatch) for chunk in _split_chunks(pairs, 24)]
+        )
         retry_counts[rows] -= ~is_copy[inverse]
         links = np.r_[links, views.owners[pairs[is_copy]]]
         graph = coo_array((np.ones(len(links)), (links[:, 0], links[:, 1])), (len(sets), len(sets)))
@@ -77,7 +90,8 @@ def _split_class_sized_sets(copy_sets: Indices, labels: Indices) -> Indices:
     Such a set describes a uniform class, which no model could learn if it were in one fold.
     """
     (set_indices, set_labels), counts = np.unique([copy_sets, labels], axis=1, return_counts=True)
-    is_split = np.isin(copy_sets, set_indices[2 * counts > np.bincount(labels)[set_labels]])
+    is_uniform = (2 * counts > np.bincount(labels)[set_labels]) & (counts >= _MIN_UNIFORM_COUNT)
+    is_split = np.isin(copy_sets, set_indices[is_uniform])
     return encode_values(np.where(is_split, -1 - np.arange(len(labels)), copy_sets).tolist())
 
 
@@ -97,7 +111,7 @@ class _Views:
         self.rings, self._centers = map(np.concatenate, zip(*map(project_rings, details), strict=True))
         self.details = np.concatenate(details)
 
-    def verify_pairs(self, pairs: Indices) -> NDArray[np.bool]:
+    def verify_pairs(self, pairs: Indices, max_mismatch: float) -> NDArray[np.bool]:
         """Return whether each pair of views is a copy, either rotated or reflected."""
         first, second = self.details[pairs.repeat(2, axis=0).T]
         guesses = guess_transforms(self.rings, self._centers, pairs).swapaxes(0, 1).reshape(2, -1, 2, 3)
@@ -108,14 +122,16 @@ class _Views:
         is_copy: NDArray[np.bool] = residuals.min(axis=1) < _MAX_COARSE_RESIDUAL
         if is_copy.any():
             first, second = map(self._render, pairs[is_copy].repeat(2, axis=0).T)
-            is_copy[is_copy] = _verify_images(first, second, transforms[is_copy.repeat(2)])
+            is_copy[is_copy] = _verify_images(first, second, transforms[is_copy.repeat(2)], max_mismatch)
         return is_copy
 
     def _render(self, views: Indices) -> Floats:
         return warp_images(self._pixels[self.owners[views]].astype(np.float32), self._crops[views])
 
 
-def _verify_images(first: Floats, second: Floats, transforms: Floats) -> NDArray[np.bool]:
+def _verify_images(
+    first: Floats, second: Floats, transforms: Floats, max_mismatch: float
+) -> NDArray[np.bool]:
     """Return whether each pair is a copy. It has two consecutive rows: a rotation and a reflection."""
     transforms, _ = align_images(extract_detail(first), extract_detail(second), transforms)
     residuals = compare_textures(first, second, transforms).reshape(-1, 2)
@@ -123,6 +139,7 @@ def _verify_images(first: Floats, second: Floats, transforms: Floats) -> NDArray
     ratios = np.ravel(residuals / residuals[:, ::-1]) + _STRETCH_PENALTY * np.ptp(log_scales, axis=1)
     distortions = abs(np.c_[log_scales, transforms[..., 2]]).max(axis=1)
     is_copy = (ratios < _MAX_RESIDUAL_RATIO) & (distortions < _MAX_DISTORTION)
+    is_copy &= measure_local_mismatch(first, second, transforms) < max_mismatch
     return np.asarray(is_copy.reshape(-1, 2).any(axis=1))
 
 

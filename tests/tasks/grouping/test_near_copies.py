@@ -57,6 +57,25 @@ def test_spots_on_the_pattern_noise_of_one_sensor_are_not_copies():
     assert len(set(find_sets(images))) == len(images)
 
 
+def test_different_objects_on_one_background_are_not_copies_of_training_images_but_their_copies_are():
+    rng = np.random.default_rng(0)
+    backgrounds = [draw_texture(rng) for _ in range(4)]
+    images = [background.copy() for background in backgrounds * 10]
+    for image in images:
+        image.paste(draw_texture(rng, (12, 12)), tuple(rng.integers(14, 38, 2)))
+    sets = find_sets(images + [make_copy(image, rng) for image in images[:20]], queries=np.arange(20, 60))
+    assert len(set(sets[:40])) == 40
+    assert np.mean(sets[40:] == sets[:20]) >= 0.9
+
+
+@pytest.mark.parametrize("rare_labels", [(1, 1, 1), (0, 1, 0)], ids=["two of three", "the only sample"])
+def test_copies_in_a_rare_class_are_not_a_uniform_class(rare_labels):
+    rng = np.random.default_rng(0)
+    images = [draw_texture(rng) for _ in range(12)]
+    descriptors = decode_descriptors(encode_images([*images, images[-1].rotate(90)]))
+    assert list(find_near_copies(descriptors, np.array([0] * 10 + [*rare_labels]))) == [*range(12), 11]
+
+
 def test_only_the_copies_of_the_queries_are_searched():
     rng = np.random.default_rng(0)
     originals = [draw_texture(rng) for _ in range(10)]
