@@ -25,7 +25,7 @@ class Sample:
     is_directory: bool = False
     is_series: bool = False  # The files are DICOM slices, in order of position.
     channels: tuple[str, ...] = ()  # The sheet's column of each file, if there are several.
-    cells: Mapping[str, str] | None = field(default=None, compare=False)  # The whole row of the sheet.
+    cells: Mapping[str, str] = field(default_factory=dict, compare=False)  # The whole row of the sheet.
     image: MemoryImage | None = None  # Replaces `files` for an array.
 
     @property

@@ -131,7 +131,7 @@ def _find_conflict(sheet: Table, root: Path, files: list[Sample], layout: Layout
         pairs = {(classes[sample.id], value) for sample, value in zip(samples, values, strict=True) if value}
         return not len(pairs) == len(dict(pairs)) == len({value for _, value in pairs})
 
-    columns = {name: [(sample.cells or {})[name] for sample in samples] for name in sheet.columns}
+    columns = {name: [sample.cells[name] for sample in samples] for name in sheet.columns}
     names = [name for name, cells in columns.items() if is_categorical(cells) and differs([*cells])]
     sources = [name for name in names if get_source_rank(name) is not None]
     label_column = probe.description.label_column or next((n for n in names if n not in sources), None)

@@ -54,18 +54,15 @@ def find_named_column(headers: Iterable[str], option: str | None) -> str | None:
     return next((name for name in headers if option and name.casefold() == option.strip().casefold()), None)
 
 
-def _list_columns(samples: Sequence[Sample]) -> list[str]:
-    return list(dict.fromkeys(name for sample in samples for name in sample.cells or ()))
-
-
-def _read_column(samples: Sequence[Sample], column: str) -> list[str | None]:
-    return [(sample.cells or {}).get(column) or None for sample in samples]
+def _gather_columns(samples: Sequence[Sample]) -> dict[str, list[str | None]]:
+    headers = dict.fromkeys(name for sample in samples for name in sample.cells)
+    return {name: [sample.cells.get(name) or None for sample in samples] for name in headers}
 
 
 def capture_values(samples: list[Sample], option: str, text: str) -> tuple[list[str | None], str, list[str]]:
     """Return each sample's value for a REGEX|COLUMN option, the source, and a problem if one is missing."""
-    if column := find_named_column(_list_columns(samples), text):
-        values = _read_column(samples, column)
+    if column := find_named_column(columns := _gather_columns(samples), text):
+        values = columns[column]
         source = f"the column {column}"
     else:
         pattern = compile_pattern(option, text)
@@ -118,18 +115,19 @@ def _infer_sources(samples: list[Sample], listing: Listing) -> tuple[str, list[s
 
     A later column replaces it if it contains each of its groups, as a plate of whole patients does.
     """
-    ranks = {name: rank for name in _list_columns(samples) if (rank := get_source_rank(name)) is not None}
+    columns = _gather_columns(samples)
+    ranks = {name: rank for name in columns if (rank := get_source_rank(name)) is not None}
     ranks.pop(listing.description.label_column or "", None)
     names = sorted(ranks, key=ranks.__getitem__)
     if names and ranks[names[0]] == 0:
-        return names[0], _read_column(samples, names[0])
+        return names[0], columns[names[0]]
     training_rank = get_source_rank(listing.training.group_column or listing.layout.groups or "")
     if column := next((name for name in names if ranks[name] == training_rank), None):
-        return column, clear_placeholders(_read_column(samples, column), [None] * len(samples))
+        return column, clear_placeholders(columns[column], [None] * len(samples))
     if not listing.labelled or any(sample.fold for sample in samples):
         return None
     labels = [sample.label for sample in samples]
-    candidates = {name: clear_placeholders(_read_column(samples, name), labels) for name in names}
+    candidates = {name: clear_placeholders(columns[name], labels) for name in names}
     chosen = None
     for name, values in (candidates | {"": [sample.group for sample in samples]}).items():
         pairs = set(zip(chosen[1], values, strict=True)) if chosen else set()

@@ -1,7 +1,6 @@
 """The groups of a new run: declared, from DICOM headers or from names, and joined by near copies."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -46,22 +45,24 @@ def join_groups(
             grouping = Grouping(source="names", pattern=pattern)
     groups = read_groups(grouping, dataset)
     if groups and not dataset.groups:
-        notes.append(_format_inferred_groups(groups, grouping))
+        names = sorted(set(groups), key=get_natural_sort_key)
+        notes.append(
+            f"There are {len(names):,} groups ({format_list(names)}) from {grouping.describe()}. "
+            "Each stays in one fold. Pass another --groups, or --groups none, to overrule this."
+        )
 
     # Identical images share a fold without groups.
     units = merge_partitions(dataset.digests, groups or dataset.ids)
     joined = merge_partitions(units.tolist(), copy_sets.tolist())
-    if pairs := _list_separated_copies(copy_sets, units):
-        count = len(pairs)
-        summary = f"The images suggest {format_count(count, 'near copy')}"
-        examples = format_list(
-            (f"{dataset.ids[first]} ≈ {dataset.ids[second]}" for first, second in pairs), 2
-        )
+    originals = _find_first_rows(copy_sets)
+    if rows := np.flatnonzero(units != units[originals]).tolist():
+        summary = f"The images suggest {format_count(len(rows), 'near copy')}"
+        examples = format_list((f"{dataset.ids[row]} ≈ {dataset.ids[originals[row]]}" for row in rows), 2)
         max_size = max(int(np.bincount(units).max()), len(units) / fold_count)
         if joined.max() + 1 >= fold_count and np.bincount(joined).max() <= max_size:
             names = groups or dataset.ids
-            groups = [names[row] for row in np.unique(joined, return_index=True)[1][joined]]
-            grouping = grouping.model_copy(update={"near_copy_count": count})
+            groups = [names[row] for row in _find_first_rows(joined)]
+            grouping = grouping.model_copy(update={"near_copy_count": len(rows)})
             notes.append(f"{summary}, such as {examples}. Each shares a group with its original.")
         else:
             notes.append(
@@ -71,16 +72,6 @@ def join_groups(
     return replace(dataset, groups=groups, notes=dataset.notes + notes), grouping
 
 
-def _list_separated_copies(copy_sets: Indices, units: Indices) -> list[tuple[int, int]]:
-    """Return each row that lies in another unit than the first row of its set, with that first row."""
-    _, first_rows, inverse = np.unique(copy_sets, return_index=True, return_inverse=True)
-    first_rows = first_rows[inverse]
-    return [(int(row), int(first_rows[row])) for row in np.flatnonzero(units != units[first_rows])]
-
-
-def _format_inferred_groups(groups: Sequence[str], grouping: Grouping) -> str:
-    names = sorted(set(groups), key=get_natural_sort_key)
-    return (
-        f"There are {len(names):,} groups ({format_list(names)}) from {grouping.describe()}. "
-        "Each stays in one fold. Pass another --groups, or --groups none, to overrule this."
-    )
+def _find_first_rows(sets: Indices) -> Indices:
+    """Return the first row of each row's set. The set indices must be consecutive."""
+    return np.unique(sets, return_index=True)[1][sets]

@@ -75,9 +75,8 @@ def find_near_copies(descriptors: Descriptors, labels: Indices, queries: Indices
         is_untested[rows, columns] = False
         pairs = np.c_[query_views[rows], neighbors[rows, columns]]
         pairs, inverse = np.unique(np.sort(pairs), axis=0, return_inverse=True)
-        is_copy = np.concatenate(
-            [views.verify_pairs(chunk, max_mismatch) for chunk in _split_chunks(pairs, 24)]
-        )
+        chunks = np.array_split(pairs, 1 + len(pairs) // 24)  # Their images stay in the CPU's cache.
+        is_copy = np.concatenate([views.verify_pairs(chunk, max_mismatch) for chunk in chunks])
         retry_counts[rows] -= ~is_copy[inverse]
         links = np.r_[links, views.owners[pairs[is_copy]]]
         graph = coo_array((np.ones(len(links)), (links[:, 0], links[:, 1])), (len(sets), len(sets)))
@@ -106,7 +105,7 @@ class _Views:
         self._crops = np.tile(np.eye(2, 3, dtype=np.float32), (len(self.owners), 1, 1))
         self._crops[: len(rows)] *= scales[..., None]
         halve = np.eye(_SIZE // 2, dtype=np.float32).repeat(2, axis=0) / 2
-        chunks = _split_chunks(np.arange(len(self.owners)), 256)
+        chunks = np.array_split(np.arange(len(self.owners)), 1 + len(self.owners) // 256)
         details = [extract_detail(halve.T @ self._render(views) @ halve) for views in chunks]
         self.rings, self._centers = map(np.concatenate, zip(*map(project_rings, details), strict=True))
         self.details = np.concatenate(details)
@@ -141,8 +140,3 @@ def _verify_images(
     is_copy = (ratios < _MAX_RESIDUAL_RATIO) & (distortions < _MAX_DISTORTION)
     is_copy &= measure_local_mismatch(first, second, transforms) < max_mismatch
     return np.asarray(is_copy.reshape(-1, 2).any(axis=1))
-
-
-def _split_chunks(values: Indices, size: int) -> list[Indices]:
-    """Return chunks of `values`, whose images then stay in the CPU's cache."""
-    return [values[start : start + size] for start in range(0, len(values), size)]

@@ -60,7 +60,7 @@ def check_labels(path: Path, samples: Sequence[Sample], listing: Listing) -> Non
             if len(variants) > 1
         ]
     column = listing.description.label_column
-    if not listing.is_training or listing.layout.labels or column not in (samples[0].cells or ()):
+    if not listing.is_training or listing.layout.labels or column not in samples[0].cells:
         return
     override = f"If each cell is the name of one class, pass --labels '{column}'."
     labels = list(dict.fromkeys(sample.label or "" for sample in samples))
