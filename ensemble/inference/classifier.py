@@ -1,35 +1,28 @@
 """The ensemble of a run or bundle, ready to classify new samples."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
 from ensemble.arrays import Floats, Ints
-from ensemble.artifacts.bundle import BundleManifest
-from ensemble.artifacts.fingerprints import encode_descriptors, read_training_fingerprints
-from ensemble.artifacts.member_names import parse_member_name
-from ensemble.artifacts.paths import BUNDLE_FILE, ENSEMBLE_FILE, SAMPLES_FILE
-from ensemble.artifacts.run_record import read_run_record
-from ensemble.artifacts.schema import Member, TestScore, read_ensemble
-from ensemble.artifacts.snapshot import read_snapshot
+from ensemble.artifacts.fingerprints import encode_descriptors
+from ensemble.artifacts.schema import TestScore
 from ensemble.inference.cached_features import compute_cached_outputs
 from ensemble.inference.evaluation import score_predictions
 from ensemble.inference.new_data import Units, list_new_samples, list_units
 from ensemble.inference.predictions import Predictions
+from ensemble.inference.stored_ensemble import StoredEnsemble
 from ensemble.pool.units import average_rows, list_unit_rows
 from ensemble.scoring.fusion import apply_calibration, fuse_logits
 from ensemble.scoring.thresholds import get_threshold, predict_classes
-from ensemble.uncertainty.unknown_samples import NEIGHBOR_COUNT, ReferenceSet, score_unknown
-from tasks.backbones.names import STATISTICS_BACKBONE
+from ensemble.uncertainty.unknown_samples import score_unknown
 from tasks.colorizations.builtin import colorize_dataset
 from tasks.data.color_mode import (
     ColorMode,
@@ -47,10 +40,6 @@ from tasks.discovery.containers.staging import stage_containers
 from tasks.discovery.layout import Layout
 from tasks.discovery.scan import Manifest
 from tasks.formats.encoding import get_outside_range_mask
-from tasks.inference.fold_models import FoldModels, read_verified_arrays
-from tasks.io.parquet import read_parquet
-from tasks.models.frozen_networks import FrozenNetworks
-from tasks.plugins import load_plugins
 from tasks.runtime.errors import InputError
 from tasks.runtime.progress import track_progress
 from tasks.runtime.text import format_count, format_list
@@ -60,66 +49,12 @@ type Data = str | PathLike[str] | Collection[ArrayLike | PathLike[str]]
 CHUNK_VALUE_COUNT = 2**28  # Maximum number of resized pixel values and logit bytes per chunk.
 
 
-class Classifier:
+class Classifier(StoredEnsemble):
     """A stored ensemble. `data` is a path, as for the commands, or one array or path per sample."""
 
     def __init__(self, directory: Path, device: torch.device) -> None:
-        load_plugins()
-        self.directory = directory
+        super().__init__(directory)
         self.device = device
-        read_snapshot(directory, self._read_files)
-
-    def _read_files(self, directory: Path) -> None:
-        """Read all that is needed from `directory`, so that a later update of the run has no effect."""
-        if (manifest_path := directory / BUNDLE_FILE).exists():
-            BundleManifest.read(manifest_path)  # Raises InputError for a newer format.
-        self.record = read_run_record(directory)
-        if not (ensemble_path := directory / ENSEMBLE_FILE).exists():
-            raise InputError(
-                f"{directory} has no ensemble.json. Finish the search, or run `ensemble-search select` on it."
-            )
-        self.ensemble = read_ensemble(ensemble_path)
-        if self.ensemble.classes != self.record.classes:
-            raise InputError(
-                f"{ensemble_path} and run.json list different classes. "
-                "Run `ensemble-search select` on the run again."
-            )
-        self.members: dict[str, dict[str, Member]] = defaultdict(dict)  # By candidate and head.
-        self.models: dict[str, FoldModels] = {}
-        frozen_networks = FrozenNetworks()
-        read_frozen_weights = cache(read_verified_arrays)
-        for member in self.ensemble.members:
-            name, head, *_ = parse_member_name(member.name)
-            if name not in self.models and name and Path(name).name == name:
-                self.models[name] = FoldModels(
-                    directory,
-                    name,
-                    self.record.folds,
-                    len(self.record.classes),
-                    frozen_networks,
-                    read_frozen_weights,
-                )
-            if name not in self.models or head not in self.models[name].candidate.recipe.heads:
-                raise InputError(
-                    f"{ensemble_path} names {member.name!r}, which is not a member of this run. "
-                    "Run `ensemble-search select` on the run again."
-                )
-            self.members[name][head] = member
-        self.candidate_weights = {
-            name: sum(member.weight for member in members.values()) for name, members in self.members.items()
-        }
-        self.shapes = {models.candidate.recipe.shape for models in self.models.values()}
-        # By candidate, for those that read columns of the sheet.
-        self.covariates = {
-            name: covariates
-            for name, models in self.models.items()
-            if (covariates := models.candidate.recipe.covariates)
-        }
-        self.fingerprints = read_training_fingerprints(directory)
-        samples_path = directory / SAMPLES_FILE  # A bundle holds no names.
-        self.training_samples = (
-            read_parquet(samples_path, ["sample", "label"]) if samples_path.exists() else None
-        )
 
     @property
     def classes_(self) -> NDArray[np.str_]:
@@ -300,34 +235,6 @@ class Classifier:
             units=[None] * len(dataset.ids),
             threshold=get_threshold(self.ensemble, self.record.classes),
         )
-
-    def rank_candidates(self) -> list[str]:
-        """Return the candidates in order of how well their features describe a whole image, then of weight.
-
-        Frozen networks come first, because fine-tuning discards what does not separate the known classes.
-        """
-
-        def get_preference(name: str) -> tuple[float, ...]:
-            candidate = self.models[name].candidate
-            is_network = candidate.backbone != STATISTICS_BACKBONE
-            return (
-                name not in self.covariates,
-                candidate.recipe.frozen,
-                is_network,
-                candidate.recipe.zoom == 1,
-                self.candidate_weights[name],
-            )
-
-        return sorted(self.models, key=get_preference, reverse=True)
-
-    @cached_property
-    def _references(self) -> dict[str, list[ReferenceSet]]:
-        """Return the reference sets of the one candidate that detects unknown samples, if any can."""
-        for name in self.rank_candidates():
-            references = self.models[name].references
-            if references and all(len(arrays["rows"]) > NEIGHBOR_COUNT for arrays in references):
-                return {name: [ReferenceSet(**cast(dict[str, Any], arrays)) for arrays in references]}
-        return {}
 
     def score_predictions(self, predictions: Predictions) -> TestScore:
         return score_predictions(self.ensemble, predictions)

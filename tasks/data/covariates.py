@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # Selection does not wait for the image libraries.
 type Columns = Mapping[str, Sequence[str]]  # Header → each sample's cell. "" is an empty cell.
 
 _EMPTY_CELLS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}  # "-" is the opposite of "+".
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # Its comma could be either kind of mark.
 _MAX_LEVEL_COUNT = 64
 _MAX_STANDARD_SCORE = 5
 
@@ -102,6 +104,12 @@ def _fit_covariate(name: str, cells: list[str], groups: Sequence[Hashable]) -> C
 
 
 def _parse_numbers(name: str, cells: Sequence[str]) -> list[float]:
+    comma_cells = [cell for cell in cells if "," in cell]
+    if comma_cells and all(map(_THOUSANDS.fullmatch, comma_cells)):
+        raise InputError(
+            f"The covariate {name} has the cell {comma_cells[0]!r}, whose comma may mark decimals or "
+            "thousands. Write it with a decimal point and no comma."
+        )
     numbers = [parse_number(cell) if cell else math.nan for cell in cells]
     if None in numbers:
         raise InputError(

@@ -41,3 +41,10 @@ def test_no_value_of_a_single_group_is_stored():
     assert fit_covariates(["town"], columns, groups)[0].levels == ("ulm",)
     with pytest.raises(InputError, match="name is an identifier"):
         fit_covariates(["name"], columns, groups)
+
+
+def test_a_comma_that_may_separate_thousands_is_refused_unless_another_cell_settles_it():
+    with pytest.raises(InputError, match="'1,200', whose comma may mark decimals or thousands"):
+        fit_covariates(["count"], {"count": ["950", "1,200", "800"]})
+    [covariate] = fit_covariates(["dose"], {"dose": ["0,800", "1,200"]})
+    assert covariate.mean == pytest.approx(1)
