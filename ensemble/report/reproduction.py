@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import tomli_w
+
 from ensemble.artifacts.paths import REPRODUCTION_FILE
 from ensemble.artifacts.reproduction import Reproduction, compute_run_fingerprint
 from ensemble.artifacts.run_record import RunRecord
@@ -10,7 +12,6 @@ from ensemble.pool.pool import Pool
 from ensemble.report.member_methods import read_selected_candidates
 from tasks.io.atomic import write_atomic
 from tasks.io.output_kinds import tag_settings
-from tasks.io.toml import format_toml
 from tasks.runtime.errors import InputError
 from tasks.runtime.messages import logger
 
@@ -54,7 +55,9 @@ def write_reproduction(directory: Path, pool: Pool, ensemble: Ensemble, record: 
         for name, value in (record.settings | selection.model_dump(mode="json") | changes).items()
         if name not in _OMITTED_SETTINGS and value not in (None, [], {})
     }
-    text = _HEADER + (_UPDATE_COMMENT if record.updates else "") + format_toml(settings)
+    # A file name that is not UTF-8 has lone surrogates, which TOML cannot hold.
+    document = tomli_w.dumps(settings).encode(errors="replace").decode()
+    text = _HEADER + (_UPDATE_COMMENT if record.updates else "") + document
     try:
         write_atomic(directory / REPRODUCTION_FILE, tag_settings(text))
     except InputError as error:
