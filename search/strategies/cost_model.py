@@ -37,7 +37,7 @@ MAX_SELECTED_CANDIDATES = 20  # A long search keeps only some of its candidates.
 # The time of a frozen forward pass: measured on a CPU for the first three, and else from operation counts.
 RELATIVE_COSTS = {
     "dinov2": 1.0, "convnext": 0.82, "resnet18": 0.36,
-    "dinov2_registers": 1.03, "dinov2_base": 3.8, "clip": 0.8, "efficientnetv2": 0.6,
+    "dinov2_base": 3.8, "clip": 0.8, "efficientnetv2": 0.6,
 }  # fmt: skip
 
 SHARDS_PER_SLOT = 4
