@@ -70,7 +70,7 @@ def locate_foreground(stacks: Tensor) -> Tensor:
     angle = torch.atan2(2 * covariance[:, 0, 1], covariance[:, 0, 0] - covariance[:, 1, 1]) / 2
     axis = torch.stack([angle.cos(), angle.sin()], 1)
     lengths = offsets @ axis[..., None]
-    scale = (_CROP_DEVIATIONS * (weights * lengths**2).sum(1).sqrt()).clamp(_MIN_CROP_FRACTION, 1)
+    scale = (_CROP_DEVIATIONS * (weights * lengths**2).sum(1).sqrt()).clamp(_MIN_CROP_FRACTION, 1.0)
     axis = axis * torch.where((weights * lengths**3).sum(1) < 0, -scale, scale)
     return torch.stack([axis, torch.stack([-axis[:, 1], axis[:, 0]], 1), center], 2)
 

@@ -154,6 +154,8 @@ def test_a_worker_gets_the_same_code_without_the_files(load_plugin):
     )
     # An imported module, unlike a file that is run, is pickled by reference unless it is listed.
     (directory / "lab.py").write_text((directory / "lab.py").read_text().replace("@cache\n", ""))
+    sys.path.remove(str(directory))
+    sys.path.insert(0, str(directory))  # Another test may have loaded a plug-in of this name.
     importlib.import_module("lab")
     shipped = plugins.get_plugins()
     modules = plugins.list_plugin_modules(shipped)
